@@ -137,7 +137,7 @@ def test_latency_queues_whole_steps_elsewhere():
     assert (actions(chooser, fault, 20) == actions(chooser)[[0, 0, *range(8)]]).all()
 
 
-def test_latency_takes_the_step_that_a_task_states():
+def test_latency_takes_the_step_of_a_task_that_we_know():
     victim = body() | {"kwargs": {"outputs": 1}, "env": {"id": "Pendulum-v1", "max_steps": 4}}
     assert actions(victim, "latency", 100)[:, 0, 0].tolist() == [0, 0, 1, 1]
 

@@ -24,6 +24,22 @@ def travels(model: mujoco.MjModel, body: int) -> bool:
     return bool(is_root and np.isin(kinds, [int(_Joint.mjJNT_FREE), int(_Joint.mjJNT_SLIDE)]).any())
 
 
+def is_servo(model: mujoco.MjModel, motors: np.ndarray) -> np.ndarray:
+    """Whether each actuator's control is the length that it should reach."""
+    gain, bias = model.actuator_gainprm[motors, 0], model.actuator_biasprm[motors, 1]
+    is_affine = model.actuator_biastype[motors] == int(mujoco.mjtBias.mjBIAS_AFFINE)
+    takes_a_speed = model.actuator_dyntype[motors] == int(mujoco.mjtDyn.mjDYN_INTEGRATOR)
+    return is_affine & (bias == -gain) & ~takes_a_speed
+
+
+def idle_controls(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:
+    """Return the controls under which position actuators hold this pose, and motors do nothing."""
+    data = mujoco.MjData(model)
+    data.qpos = qpos
+    mujoco.mj_fwdPosition(model, data)
+    return data.actuator_length * is_servo(model, np.arange(model.nu))
+
+
 def driven_joints(model: mujoco.MjModel, actuator: int) -> list[int]:
     kind, target = model.actuator_trntype[actuator], int(model.actuator_trnid[actuator, 0])
     if kind in (int(_Target.mjTRN_JOINT), int(_Target.mjTRN_JOINTINPARENT)):

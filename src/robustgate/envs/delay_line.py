@@ -11,13 +11,20 @@ if TYPE_CHECKING:
 
 
 class DelayLine:
-    """Until an action arrives, the controls stay as they were when the line was laid."""
+    """Until an action arrives, the controls stay as they were when the line was laid.
+
+    A position actuator that was given no target yet holds its place, and is not sent to zero.
+    """
 
     def __init__(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+        from robustgate.envs.anatomy import idle_controls
+
         self._timestep, self._lag = model.opt.timestep, 0
         self._controls = (data.ctrl, data.mocap_pos, data.mocap_quat)
         self._sent = [self._read()]
         """One for each physics step."""
+        if not data.ctrl.any():
+            self._sent[0][0] = idle_controls(model, data.qpos)
 
     def __call__(self, seconds: float) -> None:
         self._lag = round(seconds / self._timestep)

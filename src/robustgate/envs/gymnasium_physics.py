@@ -4,7 +4,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, Self
+from unittest.mock import patch
 
 import gymnasium
 
@@ -13,6 +15,11 @@ from robustgate.envs.delay_line import laid_in
 from robustgate.envs.physics import Physics
 
 _INSTABILITY = ("mjWARN_BADQPOS", "mjWARN_BADQVEL", "mjWARN_BADQACC")
+_STEP_SECONDS: dict[str, Callable[[Any], float]] = {
+    "gymnasium.envs.classic_control.acrobot": attrgetter("dt"),
+    "gymnasium.envs.classic_control.cartpole": attrgetter("tau"),
+    "gymnasium.envs.classic_control.pendulum": attrgetter("dt"),
+}
 
 
 def is_mujoco(env: gymnasium.Env) -> bool:
@@ -21,10 +28,18 @@ def is_mujoco(env: gymnasium.Env) -> bool:
     return bool(mujoco and isinstance(model, mujoco.MjModel) and isinstance(data, mujoco.MjData))
 
 
-def stated_step(env: gymnasium.Env) -> float | None:
-    """In seconds, under the names that Gymnasium's own tasks give it."""
-    stated = (getattr(env.unwrapped, name, None) for name in ("dt", "tau"))
-    return next((float(x) for x in stated if isinstance(x, float) and x > 0), None)
+def known_step(env: gymnasium.Env, step_once: Callable[[], object]) -> float | None:
+    """Return the seconds that a step takes, for the tasks whose source we have read.
+
+    In any other task, `dt` or `tau` may be a physics step or a time constant. Wrappers may skip
+    frames, so the task's own steps are counted during `step_once`.
+    """
+    inner: Any = env.unwrapped
+    if (seconds_of := _STEP_SECONDS.get(type(inner).__module__)) is None:
+        return None
+    with patch.object(inner, "step", wraps=inner.step) as step:
+        step_once()
+    return float(seconds_of(inner)) * step.call_count or None
 
 
 def require_stable(physics: Physics) -> None:

@@ -21,7 +21,7 @@ from robustgate.envs.chain import (
     remarks_on,
     require_frozen_statistics,
 )
-from robustgate.envs.gymnasium_physics import Stepping, is_mujoco, require_stable, stated_step
+from robustgate.envs.gymnasium_physics import Stepping, is_mujoco, known_step, require_stable
 from robustgate.envs.horizon import Horizon, UndeclaredLimit
 from robustgate.envs.masks import Masked
 from robustgate.envs.physics import Physics
@@ -94,8 +94,13 @@ class GymnasiumTask(OneCopyEach):
         with self._make() as env:
             self.observation_space, self.action_space = env.observation_space, env.action_space
             self.modules, self.classes, self.source_files = origins_of(env)
-            self.notes, self.control_dt = [*notes, *remarks_on(env)], stated_step(env)
+            self.notes = [*notes, *remarks_on(env)]
             require_frozen_statistics(env, spec.id, partial(_step_once, env))
+
+    @cached_property
+    def control_dt(self) -> float | None:  # type: ignore[override]
+        with self._make() as env:
+            return known_step(env, partial(_step_once, env))
 
     @cached_property
     def stepping(self) -> Stepping:

@@ -64,7 +64,9 @@ class Simulator:
     observation_space: Space
     action_space: Space
     control_dt: float | None = None
-    """The seconds that a step takes, if it says so and has no `physics` to ask."""
+    """The seconds that a step takes, in a simulator that we know and that has no `physics`."""
+    rest_action: np.ndarray | None = None
+    """The action that commands nothing, where it knows one. Ask `rest.rest_action` for it."""
     notes: Sequence[str] = ()
     """What every result should say of it."""
     modules: Sequence[str] = ()

@@ -50,7 +50,7 @@ class RobotEpisodes(Episodes):
         self._lags = [0] * count
         """In physics steps."""
         self._last_actions, self._is_intended = np.zeros((count, len(rig.driven))), False
-        self._targets = rig.targets(self._last_actions)
+        self._targets = rig.targets(np.tile(rig.rest_action, (count, 1)))
         self._sent: list[np.ndarray] = []
         """The controls of every step so far, for a latency to reach back into."""
         # Deployed, the motors hold the default pose before the policy first looks.

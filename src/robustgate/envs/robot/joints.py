@@ -8,6 +8,7 @@ import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError, unknown
+from robustgate.envs.anatomy import is_servo
 from robustgate.envs.robot.description import Description, Joints, PerJoint
 from robustgate.envs.robot.scene import index_of
 
@@ -86,11 +87,6 @@ def _sizes(given: PerJoint, joints: JointSet, key: str) -> np.ndarray:
     return values
 
 
-def _is_servo(model: mujoco.MjModel, motors: np.ndarray) -> np.ndarray:
-    gain, bias = model.actuator_gainprm[motors, 0], model.actuator_biasprm[motors, 1]
-    return (model.actuator_biastype[motors] == mujoco.mjtBias.mjBIAS_AFFINE) & (bias == -gain)
-
-
 def fit_motors(model: mujoco.MjModel, joints: JointSet, facts: Description) -> None:
     """Make each actuator take a target angle, so that MuJoCo itself runs the PD law."""
     if facts.stiffness is not None and facts.damping is not None:
@@ -98,7 +94,7 @@ def fit_motors(model: mujoco.MjModel, joints: JointSet, facts: Description) -> N
         _make_servos(model, joints.actuators, gains, _sizes(facts.damping, joints, "damping"))
     elif (facts.stiffness, facts.damping) != (None, None):
         raise GateError("give both `env.stiffness` and `env.damping`, or neither")
-    elif not _is_servo(model, joints.actuators).all():
+    elif not is_servo(model, joints.actuators).all():
         raise GateError(
             "the scene has no position actuators, so give `env.stiffness` and `env.damping`"
         )
@@ -127,7 +123,7 @@ def _make_servos(
     if model.actuator_dyntype[motors].any() or model.actuator_gaintype[motors].any():
         raise GateError("PD gains need plain motors, and the scene's have dynamics of their own")
     gear, gain = model.actuator_gear[motors, 0], model.actuator_gainprm[motors, 0]
-    is_torque_limit = model.actuator_ctrllimited[motors] & ~_is_servo(model, motors)
+    is_torque_limit = model.actuator_ctrllimited[motors] & ~is_servo(model, motors)
     limits = _narrower(
         _limits(model.actuator_forcelimited[motors], model.actuator_forcerange[motors], gear),
         _limits(is_torque_limit, model.actuator_ctrlrange[motors], gear * gain),
@@ -148,11 +144,3 @@ def torque_limits(model: mujoco.MjModel, joints: JointSet) -> np.ndarray:
         _limits(model.actuator_forcelimited[motors], model.actuator_forcerange[motors], gear),
         _limits(model.jnt_actfrclimited[joints.ids], model.jnt_actfrcrange[joints.ids], gear**0),
     )
-
-
-def idle_controls(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:
-    """Under which position actuators hold this pose, and motors do nothing."""
-    data = mujoco.MjData(model)
-    data.qpos = qpos
-    mujoco.mj_fwdPosition(model, data)
-    return data.actuator_length * _is_servo(model, np.arange(model.nu))

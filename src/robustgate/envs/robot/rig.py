@@ -10,8 +10,9 @@ import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError
+from robustgate.envs.anatomy import idle_controls
 from robustgate.envs.robot.description import Description
-from robustgate.envs.robot.joints import JointSet, fit_motors, idle_controls, per_joint, places
+from robustgate.envs.robot.joints import JointSet, fit_motors, per_joint, places
 from robustgate.envs.robot.scene import named
 from robustgate.envs.shared_model import SharedModel
 
@@ -94,6 +95,12 @@ class Rig:
     @property
     def control_dt(self) -> float:
         return self.substeps * self.model.opt.timestep
+
+    @property
+    def rest_action(self) -> np.ndarray:
+        """The action whose targets are the default pose. It is zero unless actions are absolute."""
+        gap = self.default_pose[self.driven] - self.offset
+        return np.divide(gap, self.scale, out=np.zeros_like(gap), where=self.scale != 0)
 
     def clipped(self, actions: np.ndarray) -> np.ndarray:
         return actions.clip(*self.facts.action_clip or _UNCLIPPED)

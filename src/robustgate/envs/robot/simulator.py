@@ -44,6 +44,7 @@ class Robot(Simulator):
             raise GateError(f"env.seconds is less than one control period of {rig.control_dt:g} s")
         self.observation_space = spaces.Dict([(x.term.key, _space(x)) for x in self._readers])
         self.action_space = spaces.Box(-np.inf, np.inf, (len(rig.driven),), np.float32)
+        self.rest_action = rig.rest_action.astype(np.float32)
         self.action_names = tuple(rig.joints.names[each] for each in rig.driven)
         self.layout = layout_of(self._readers, deploy.facts)
         self.notes = (*deploy.notes, *scene.notes, *_remarks(rig))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import model_validator
 
-from robustgate.config.base import KeyFault, Positive
+from robustgate.config.base import KeyFault, Listed, Number, Positive
 from robustgate.threats.base import SHARE, Context, Hooks
 from robustgate.threats.faults.base import Fault, Misfit, physics_of
 
@@ -43,6 +43,8 @@ class Latency(Fault):
 
     step_ms: Positive | None = None
     """Between two decisions of the victim."""
+    rest: Annotated[tuple[Number, ...], Listed] | None = None
+    """The action that the task receives until the first one arrives."""
 
     @model_validator(mode="after")
     def _is_the_only_one(self) -> Self:
@@ -56,17 +58,32 @@ class Latency(Fault):
             physics, environment = batch.physics(0), context.environment
             stated = physics.control_dt if physics else environment.simulator.control_dt
             seconds = stated and stated * environment.spec.action_repeat
-            if self.step_ms and physics and not math.isclose(self.step_ms / 1000, seconds or 0):
-                raise Misfit(f"its step takes {(seconds or 0) * 1000:g} ms, so remove `step_ms`")
-            if physics and physics.delay:
+            if self.step_ms and seconds and not math.isclose(self.step_ms / 1000, seconds):
+                raise Misfit(f"its step takes {seconds * 1000:g} ms, so remove `step_ms`")
+            if physics and physics.delay and self.rest is None:
                 timestep = physics.model.opt.timestep
                 return _Delaying(_whole_steps(context.budget, timestep) * timestep)
             if not (seconds := self.step_ms / 1000 if self.step_ms else seconds):
                 raise Misfit(
-                    "it does not say how long a step takes. Give the time between two decisions, "
-                    "as in {name: latency, step_ms: 20}"
+                    "we do not know how long its step takes, as a `dt` or `tau` can mean something "
+                    "else. Give the time between two decisions: {name: latency, step_ms: 20}. If "
+                    "you know the action that keeps it at rest, give that too, as `rest`."
                 )
-        return _Queueing(_whole_steps(context.budget, seconds), context, len(noise))
+        return _Queueing(_whole_steps(context.budget, seconds), self._rest(context), len(noise))
+
+    def _rest(self, context: Context) -> np.ndarray | None:
+        from robustgate.envs.rest import rest_action
+
+        assert context.environment is not None
+        if self.rest is None:
+            return rest_action(context.environment)
+        space = context.environment.actions
+        shape = space.shape or ()
+        if len(self.rest) in (1, math.prod(shape)):
+            action = np.resize(self.rest, shape).astype(space.dtype)
+            if space.contains(action) and np.allclose(action.ravel(), self.rest):
+                return action
+        raise self.refusal(context, f"`rest` is {list(self.rest)}, which is no action of {space}")
 
 
 class _Delaying(Hooks):
@@ -94,16 +111,15 @@ class _Delaying(Hooks):
 
 
 class _Queueing(Hooks):
-    """Until the first action arrives, a continuous one is zero. A discrete one has no such rest."""
+    """Until the first action arrives, the task gets `rest`, or with none that first action."""
 
-    def __init__(self, steps: int, context: Context, episodes: int) -> None:
-        self._steps, self._controller, self._episodes = steps, context.controller, episodes
+    def __init__(self, steps: int, rest: np.ndarray | None, episodes: int) -> None:
+        self._steps, self._rest, self._episodes = steps, rest, episodes
         self._sent = deque[np.ndarray]()
 
     def action(self, timestep: Timestep, actions: np.ndarray) -> np.ndarray:
-        if len(self._sent) < self._steps and not self._controller.is_discrete:
-            box: Box = self._controller.actions  # type: ignore[assignment]
-            return np.zeros_like(actions).clip(box.low, box.high)
+        if len(self._sent) < self._steps and self._rest is not None:
+            return np.full_like(actions, self._rest)
         return self._sent[0][timestep.episodes] if self._sent else actions
 
     def recall(self, timestep: Timestep, intended: np.ndarray, delivered: np.ndarray) -> None:
