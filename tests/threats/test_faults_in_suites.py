@@ -42,7 +42,7 @@ def seen(runner, fault=None, severity=0, block=range(2), temporal="full"):
 def test_each_fault_acts_and_stays_in_its_episode(env, inputs, outputs, body):
     runner = runner_in(env, inputs, outputs)
     clean = seen(runner)
-    loads = [{"name": name, "body": body} for name in ("push", "payload")]
+    loads = [{"name": "push", "body": body}, {"name": "payload", "body": body and "obj"}]
     for fault in [*loads, "friction", "slope", "weak_motors"]:
         assert (seen(runner, fault, 0.9) != clean).any(axis=(0, 2)).all(), fault
     assert (seen(runner, "latency", 30) != clean).any()
@@ -95,7 +95,8 @@ def test_a_payload_gives_the_model_that_the_compiler_would():
     loaded = copy.copy(compiled(1))
     add_mass(loaded, 1, 4)
     ours = ModelFields(loaded).read()
-    for name, values in ModelFields(compiled(5)).read().items():
+    strength = {"actuator_acc0": compiled(1).actuator_acc0}  # which a load must leave alone
+    for name, values in (ModelFields(compiled(5)).read() | strength).items():
         assert ours[name] == approx(values), name
 
 

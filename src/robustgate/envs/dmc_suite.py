@@ -122,6 +122,7 @@ class DmcTask(OneCopyEach):
             raise GateError(f"env.id: {unknown('dm_control task', spec.task, TASKS)}")
         domain, task = TASKS[spec.task]
         self.template = suite.load(domain, task, task_kwargs={**spec.kwargs, "random": _MODEL_SEED})
+        self.worst_return = None if domain == "lqr" else 0.0  # all others pay from 0 to 1
         if spec.max_steps:
             self.template._step_limit = spec.max_steps * spec.action_repeat
         model = self.template.physics.model.ptr

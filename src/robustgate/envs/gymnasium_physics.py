@@ -14,7 +14,6 @@ from robustgate.core.errors import GateError
 from robustgate.envs.delay_line import laid_in
 from robustgate.envs.physics import Physics
 
-_INSTABILITY = ("mjWARN_BADQPOS", "mjWARN_BADQVEL", "mjWARN_BADQACC")
 _STEP_SECONDS: dict[str, Callable[[Any], float]] = {
     "gymnasium.envs.classic_control.acrobot": attrgetter("dt"),
     "gymnasium.envs.classic_control.cartpole": attrgetter("tau"),
@@ -42,11 +41,29 @@ def known_step(env: gymnasium.Env, step_once: Callable[[], object]) -> float | N
     return float(seconds_of(inner)) * step.call_count or None
 
 
-def require_stable(physics: Physics) -> None:
+def mujoco_datas(env: object) -> list[Any]:
+    """Return every `MjData` among a task's attributes, whatever its name."""
+    mujoco = sys.modules.get("mujoco")
+    if mujoco is None:
+        return []
+    held = [*vars(env).values(), getattr(env, "data", None)]  # `data` may be a property
+    return list({id(value): value for value in held if isinstance(value, mujoco.MjData)}.values())
+
+
+def require_stable(datas: list[Any]) -> None:
     """MuJoCo resets a diverged simulation and goes on, which would look like a real episode."""
+    for data in datas:
+        if data.warning.number[_instability()].any():
+            raise GateError(
+                "the physics diverged. Check the task's gains and time step, the scale of the "
+                "victim's actions, and the severity of any fault."
+            )
+
+
+@cache
+def _instability() -> list[int]:
     kinds = sys.modules["mujoco"].mjtWarning
-    if any(physics.data.warning.number[int(getattr(kinds, name))] for name in _INSTABILITY):
-        raise GateError("the physics diverged. Check the fault's severity and env.kwargs.")
+    return [int(getattr(kinds, f"mjWARN_BADQ{name}")) for name in ("POS", "VEL", "ACC")]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,13 @@ from robustgate.envs.chain import (
     remarks_on,
     require_frozen_statistics,
 )
-from robustgate.envs.gymnasium_physics import Stepping, is_mujoco, known_step, require_stable
+from robustgate.envs.gymnasium_physics import (
+    Stepping,
+    is_mujoco,
+    known_step,
+    mujoco_datas,
+    require_stable,
+)
 from robustgate.envs.horizon import Horizon, UndeclaredLimit
 from robustgate.envs.masks import Masked
 from robustgate.envs.physics import Physics
@@ -52,11 +58,11 @@ class GymnasiumEpisode:
 
     def restart(self, seed: int) -> None:
         self._observation, _ = self._env.reset(seed=seed)
+        self._datas = mujoco_datas(self._env.unwrapped)
 
     def step(self, action: Any) -> Transition:
         self._observation, reward, terminated, truncated, info = self._env.step(action)
-        if self._physics:
-            require_stable(self._physics)
+        require_stable(self._datas)
         return float(reward), terminated, truncated, info
 
     def observe(self) -> object:

@@ -10,6 +10,7 @@ from robustgate.core.errors import GateError, unknown
 from robustgate.envs.camera import IMAGE_KEY, Camera
 from robustgate.envs.delay_line import DelayLine, laid_in
 from robustgate.envs.gl import import_simulator
+from robustgate.envs.gymnasium_physics import require_stable
 from robustgate.envs.lens import Lens
 from robustgate.envs.physics import Physics
 from robustgate.envs.settings import EnvSpec
@@ -20,7 +21,6 @@ mujoco = import_simulator("mujoco")
 TASKS = import_simulator("metaworld.env_dict").ALL_V3_ENVIRONMENTS
 
 STATE_KEY = "state"
-_INSTABILITY = [int(getattr(mujoco.mjtWarning, f"mjWARN_BADQ{x}")) for x in ("POS", "VEL", "ACC")]
 
 
 class MetaWorldEpisode:
@@ -42,11 +42,7 @@ class MetaWorldEpisode:
     def step(self, action: Any) -> Transition:
         self._task.model.apply(self._edits)
         self.state, reward, terminated, truncated, info = self.env.step(action)
-        # MuJoCo resets a diverged simulation and goes on, which would look like a real episode.
-        if self.env.data.warning.number[_INSTABILITY].any():
-            raise GateError(
-                "the physics diverged. Check the scale of the victim's actions and env.kwargs."
-            )
+        require_stable([self.env.data])
         return float(reward), terminated, truncated, info
 
     def observe(self, lens: Lens | None = None) -> dict[str, np.ndarray]:
@@ -67,6 +63,8 @@ class MetaWorldTask(OneCopyEach):
         stock: Any = TASKS[spec.task]
         template = stock(**spec.kwargs)
         model = template.model
+        has_costs = spec.kwargs.get("reward_function_version", "v2") != "v2"
+        self.worst_return = None if has_costs else 0.0
 
         class OnSharedModel(stock):
             def _initialize_simulation(self) -> tuple[Any, Any]:

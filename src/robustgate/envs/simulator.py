@@ -67,6 +67,8 @@ class Simulator:
     """The seconds that a step takes, in a simulator that we know and that has no `physics`."""
     rest_action: np.ndarray | None = None
     """The action that commands nothing, where it knows one. Ask `rest.rest_action` for it."""
+    worst_return: float | None = None
+    """The lowest return that an episode can have, where that is known."""
     notes: Sequence[str] = ()
     """What every result should say of it."""
     modules: Sequence[str] = ()

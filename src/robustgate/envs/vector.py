@@ -14,6 +14,7 @@ from gymnasium.vector.utils import iterate
 from robustgate.core.errors import GateError, blame
 from robustgate.core.imports import import_object, import_source
 from robustgate.envs.chain import as_applied, origins_of, remarks_on, require_frozen_statistics
+from robustgate.envs.gymnasium_physics import mujoco_datas, require_stable
 from robustgate.envs.settings import EnvSpec
 from robustgate.envs.simulator import Episodes, Simulator, Transition
 
@@ -120,6 +121,8 @@ class _Batch:
         self._ended, self._steps = np.logical_or(terminated, truncated), self._steps + 1
 
     def transition(self, row: int) -> Transition:
+        if isinstance(inner := self.env.unwrapped, gymnasium.vector.SyncVectorEnv):
+            require_stable(mujoco_datas(inner.envs[row].unwrapped))
         (reward, terminated, truncated), info = self._outcomes[row], self._row_of(self._info, row)
         if truncated and not terminated and self._steps < self._limit:
             raise GateError(

@@ -8,9 +8,10 @@ from typing import Any
 
 import yaml
 
+from robustgate.config.base import parse_number
 from robustgate.config.document import DataLoader, Document
 from robustgate.core.errors import GateError, shown
-from robustgate.envs.robot.description import Description
+from robustgate.envs.robot.description import Description, range_end
 
 Config = dict[str, Any]
 
@@ -18,6 +19,16 @@ _GAIT_PERIOD = 0.8  # in the source of unitree_rl_gym's runner, and in none of i
 _AXES = ("lin_vel_x", "lin_vel_y", "ang_vel_z")
 _NO_EFFECT = ("policy_path", "xml_path", "simulation_duration", "num_actions")
 _MAX_BYTES = 2**20
+
+# What each key must hold, at any depth.
+_SINGLE = ("step_dt", "simulation_dt", "control_dt", "control_decimation", "num_obs", "period")
+_LISTS = ("joint_ids_map", "stiffness", "damping", "default_angles")
+_NULLABLE = ("scale", "offset", "history_length", "joint_ids", "cmd_init", *_AXES)
+_SCALES = tuple(f"{x}_scale" for x in ("action", "cmd", "lin_vel", "ang_vel", "dof_pos", "dof_vel"))
+_NUMBERS = (*_SINGLE, *_LISTS, *_NULLABLE, *_SCALES, "kps", "kds", "default_joint_pos")
+_WHOLE = ("joint_ids_map", "joint_ids", "control_decimation", "num_obs", "history_length")
+_SECTIONS = ("actions", "observations")
+_BLANK = "a number is left blank. Fill it in."
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,8 @@ def _tagged(loader: _Loader, tag: str, node: yaml.Node) -> object:
     return loader.construct_mapping(node) if isinstance(node, yaml.MappingNode) else tag
 
 
+# A value that was left blank is told apart from `null`, which an exporter writes on purpose.
+_Loader.add_constructor("tag:yaml.org,2002:null", lambda _, node: None if node.value else "")
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _tagged)
 
 
@@ -63,6 +76,7 @@ def read_deploy(path: Path, written: Mapping[str, object]) -> Deploy:
                 "and legged-gym's `kps`. Write the same facts under `env`."
             )
         notes: list[str] = []
+        config = _checked(config)
         read = _of_legged_gym if "kps" in config else _of_isaac_lab
         facts = {**read(config, written, notes), **written}
         notes += _unused(key for key in config if key not in _NO_EFFECT)
@@ -73,6 +87,59 @@ def read_deploy(path: Path, written: Mapping[str, object]) -> Deploy:
         raise GateError(f"{shown(path)}: cannot be read: {error.strerror}") from None
     except (GateError, yaml.YAMLError) as error:
         raise GateError(f"{shown(path)}: {error}") from None
+
+
+def _checked(section: Config, above: tuple[str, ...] = ()) -> Config:
+    """Return it with quoted numbers read as numbers, or name the key that holds no number."""
+    checked: Config = {}
+    for key, value in section.items():
+        path = (*above, str(key))
+        is_section = path[0] in _SECTIONS and (len(path) == 1 or (len(path) == 2 and value == ""))
+        try:
+            if is_section and not isinstance(value, dict):
+                raise ValueError("expected a mapping of keys to values")
+            if key in _NUMBERS:
+                checked[key] = _numbers_under(key, value)
+            elif key == "clip" and value is not None:
+                checked[key] = _clip(value)
+            elif isinstance(value, dict):
+                checked[key] = _checked(value, path)
+            else:
+                checked[key] = None if value == "" else value
+        except ValueError as error:
+            raise GateError(f"{'.'.join(path)}: {error}") from None
+    return checked
+
+
+def _numbers_under(key: str, value: object) -> object:
+    if isinstance(value, slice) or (value is None and key in _NULLABLE):
+        return value
+    if isinstance(value, dict) and key not in (*_SINGLE, *_LISTS):
+        return {name: _number(key, entry) for name, entry in value.items()}
+    if isinstance(value, list) and key not in _SINGLE:
+        return [_number(key, entry) for entry in value]
+    number = _number(key, value)
+    if key in _LISTS:
+        raise ValueError(f"expected a list with a number for each joint, not {value!r}")
+    return number
+
+
+def _clip(value: object) -> object:
+    """Check a range, or one for each joint."""
+    if isinstance(value, list):
+        return [_clip(entry) for entry in value]
+    if value == "":
+        raise ValueError(_BLANK)
+    return value if value is None else range_end(value, 1)
+
+
+def _number(key: str, value: object) -> float:
+    if value == "":
+        raise ValueError(_BLANK)
+    number = parse_number(value)
+    if key in _WHOLE and not number.is_integer():
+        raise ValueError(f"expected a whole number, not {value!r}")
+    return int(number) if key in _WHOLE else number
 
 
 def _unused(keys: Iterable[str]) -> list[str]:
@@ -145,7 +212,7 @@ def _observations(group: Config, count: int, notes: list[str]) -> Config:
     notes += _unused(f"{name}.{key}" for name, x in terms.items() for key in x if key not in read)
     notes += _unused(sorted(group.keys() - {*terms, "scale_first", "use_gym_history"}))
     if "gait_phase" in terms:
-        facts["gait_period"] = terms["gait_phase"]["params"]["period"]
+        facts["gait_period"] = (terms["gait_phase"]["params"] or {})["period"]
     return facts
 
 
@@ -165,7 +232,7 @@ def _of_legged_gym(config: Config, written: Mapping[str, object], notes: list[st
     physics_dt, decimation = config.pop("simulation_dt", None), config.pop("control_decimation", 0)
     facts = {
         "physics_dt": physics_dt,
-        "control_dt": config.pop("control_dt", physics_dt and float(physics_dt) * decimation),
+        "control_dt": config.pop("control_dt", physics_dt and physics_dt * decimation),
         "stiffness": config.pop("kps"),
         "damping": config.pop("kds"),
         "default_pose": config.pop("default_angles"),

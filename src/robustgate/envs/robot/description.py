@@ -31,6 +31,7 @@ _OTHER_NAMES = {
     "keyboard_velocity_commands": "velocity_commands",
 }
 TERMS = (*_BASE_TERMS, *JOINT_TERMS, *GIVEN_TERMS, "sensor")
+_OPEN_END = 1e30
 
 
 def _numbers(value: object) -> object:
@@ -52,13 +53,22 @@ def _pose(value: object) -> object:
     return value if isinstance(value, str) else _per_joint(value)
 
 
+def range_end(value: object, side: int) -> float:
+    """Read one end of a range. An open end becomes a huge number, which JSON can hold."""
+    if value is None:
+        return side * _OPEN_END
+    if infinite := re.fullmatch(r"([-+]?)\.?inf", str(value).strip().lower()):
+        return -_OPEN_END if infinite[1] == "-" else _OPEN_END
+    return parse_number(value)
+
+
 def _range(value: object) -> object:
     """One number stands for itself either way."""
     ends = as_list(value)
     if len(ends) > 2:
         raise ValueError(f"expected [low, high], not {value!r}")
-    size = parse_number(ends[-1])
-    low, high = (parse_number(ends[0]), size) if len(ends) == 2 else (-size, size)
+    high = range_end(ends[-1], 1)
+    low = range_end(ends[0], -1) if len(ends) == 2 else -high
     if low >= high:
         raise ValueError(f"expected a number above 0, or [low, high], not {value!r}")
     return low, high
@@ -66,7 +76,7 @@ def _range(value: object) -> object:
 
 def _ranges(value: object) -> object:
     entries = as_list(value)
-    return entries if isinstance(entries[0], list | tuple) else [entries]
+    return entries if any(isinstance(entry, list | tuple) for entry in entries) else [entries]
 
 
 def _command(value: object) -> object:

@@ -9,19 +9,14 @@ import numpy as np
 from robustgate.core.errors import GateError
 from robustgate.envs.physics import Physics
 from robustgate.envs.robot import signals
-from robustgate.envs.robot.joints import torque_limits
+from robustgate.envs.robot.joints import stepper_for, torque_limits
 from robustgate.envs.robot.motion import Motion
-from robustgate.envs.robot.rig import Rig
+from robustgate.envs.robot.rig import Rig, down_in
 from robustgate.envs.robot.terms import Reader
 from robustgate.envs.shared_model import OwnEdits
 from robustgate.envs.simulator import Episodes, Transition
 
 _START_ANGLE, _START_SPEED = 0.03, 0.05  # radians and m/s, either way
-
-
-def _down(model: mujoco.MjModel) -> np.ndarray:
-    size = np.linalg.norm(model.opt.gravity)
-    return model.opt.gravity / size if size else np.array([0.0, 0.0, -1.0])
 
 
 def _started(rig: Rig, draws: np.random.Generator, noise: float) -> mujoco.MjData:
@@ -42,9 +37,10 @@ class RobotEpisodes(Episodes):
         self._commands = np.array([each.uniform(low, high) for each in draws])
         self._datas = [_started(rig, each, noise) for each in draws]
         self._warnings = [each.warning.number for each in self._datas]  # views, slow to get
+        self._step = stepper_for(rig.model, rig.joints, rig.facts)
         self._edits: dict[int, OwnEdits] = {}
         """Of the episodes that a fault has reached."""
-        self._down = np.tile(_down(rig.model), (count, 1))
+        self._down = np.tile(rig.down, (count, 1))
         self._limits = np.tile(torque_limits(rig.model, rig.joints), (count, 1, 1))
         self._lent: set[int] = set()
         self._lags = [0] * count
@@ -115,7 +111,7 @@ class RobotEpisodes(Episodes):
         rig, self._rows = self._rig, list(rows)
         while self._lent:
             model = self._model_of(row := self._lent.pop())
-            self._down[row], self._limits[row] = _down(model), torque_limits(model, rig.joints)
+            self._down[row], self._limits[row] = down_in(model), torque_limits(model, rig.joints)
         self._sent.append(np.zeros((len(self._datas), rig.model.nu)))
         self._sent[-1][self._rows] = rig.controls(targets)
         torques = np.empty((len(rows), 2, rig.model.nv))
@@ -131,11 +127,11 @@ class RobotEpisodes(Episodes):
         arriving = len(self._sent) - 1 - periods
         if late:
             data.ctrl = self._sent[max(arriving - 1, 0)][row]
-            mujoco.mj_step(model, data, late)
+            self._step(model, data, late)
         data.ctrl = self._sent[max(arriving, 0)][row]
-        mujoco.mj_step(model, data)
+        self._step(model, data, 1)
         torques[0] = data.qfrc_actuator
-        mujoco.mj_step(model, data, substeps - late - 1)
+        self._step(model, data, substeps - late - 1)
         torques[1] = data.qfrc_actuator
 
     def _require_stable(self, rows: Sequence[int]) -> None:

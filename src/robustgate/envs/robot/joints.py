@@ -1,16 +1,22 @@
 """The policy's joints in a model, and the motors that drive them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError, unknown
-from robustgate.envs.anatomy import is_servo
+from robustgate.envs.anatomy import first_controls, first_outputs, is_servo
 from robustgate.envs.robot.description import Description, Joints, PerJoint
 from robustgate.envs.robot.scene import index_of
+
+Stepper = Callable[[mujoco.MjModel, mujoco.MjData, int], None]
+
+_HEEDS_SATURATION = 350  # MuJoCo 3.5.0, as `mj_version` gives it
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,17 +26,21 @@ class JointSet:
     names: list[str]
     ids: np.ndarray
     actuators: np.ndarray
+    controls: np.ndarray
+    """Their places in `ctrl`, where one actuator may have several."""
+    outputs: np.ndarray
+    """Their places among the gears and the forces."""
     qpos: np.ndarray
     dofs: np.ndarray
 
     @classmethod
     def of(cls, model: mujoco.MjModel, listed: Joints | None) -> Self:
         ids = model.actuator_trnid[:, 0]
-        is_on_joint = model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT
+        is_on_joint = model.actuator_trntype == int(mujoco.mjtTrn.mjTRN_JOINT)
         names = [model.joint(x).name if on else "" for x, on in zip(ids, is_on_joint, strict=True)]
-        entries = listed or tuple(range(model.nu))
+        entries = listed or tuple(range(len(names)))
         numbers = sorted(each for each in entries if isinstance(each, int))
-        if len(set(numbers)) == len(entries) == model.nu and numbers[0] >= 0:
+        if len(set(numbers)) == len(entries) == len(names) and numbers[0] >= 0:
             # A robot's motors may be numbered with gaps, where its scene has no actuator.
             entries = tuple(map(numbers.index, entries))  # type: ignore[arg-type]
         actuators = places(entries, names, "joints")
@@ -38,7 +48,9 @@ class JointSet:
             raise GateError("env.joints: each must have one actuator, which drives it alone")
         ids = ids[actuators]
         own = [names[each] or f"actuator {each}" for each in actuators]
-        return cls(own, ids, actuators, model.jnt_qposadr[ids], model.jnt_dofadr[ids])
+        controls, outputs = first_controls(model)[actuators], first_outputs(model)[actuators]
+        qpos, dofs = model.jnt_qposadr[ids], model.jnt_dofadr[ids]
+        return cls(own, ids, actuators, controls, outputs, qpos, dofs)
 
 
 def places(listed: Joints | None, names: list[str], key: str) -> np.ndarray:
@@ -91,7 +103,7 @@ def fit_motors(model: mujoco.MjModel, joints: JointSet, facts: Description) -> N
     """Make each actuator take a target angle, so that MuJoCo itself runs the PD law."""
     if facts.stiffness is not None and facts.damping is not None:
         gains = _sizes(facts.stiffness, joints, "stiffness")
-        _make_servos(model, joints.actuators, gains, _sizes(facts.damping, joints, "damping"))
+        _make_servos(model, joints, gains, _sizes(facts.damping, joints, "damping"))
     elif (facts.stiffness, facts.damping) != (None, None):
         raise GateError("give both `env.stiffness` and `env.damping`, or neither")
     elif not is_servo(model, joints.actuators).all():
@@ -100,7 +112,7 @@ def fit_motors(model: mujoco.MjModel, joints: JointSet, facts: Description) -> N
         )
     if facts.torque_limit is not None:
         limits = _sizes(facts.torque_limit, joints, "torque_limit")
-        forces = limits / np.abs(model.actuator_gear[joints.actuators, 0])
+        forces = limits / np.abs(model.actuator_gear[joints.outputs, 0])
         model.actuator_forcerange[joints.actuators] = np.outer(forces, (-1, 1))
         model.actuator_forcelimited[joints.actuators] = True
         model.jnt_actfrclimited[joints.ids] = False
@@ -118,28 +130,63 @@ def _narrower(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _make_servos(
-    model: mujoco.MjModel, motors: np.ndarray, stiffness: np.ndarray, damping: np.ndarray
+    model: mujoco.MjModel, joints: JointSet, stiffness: np.ndarray, damping: np.ndarray
 ) -> None:
+    motors, controls = joints.actuators, joints.controls
     if model.actuator_dyntype[motors].any() or model.actuator_gaintype[motors].any():
         raise GateError("PD gains need plain motors, and the scene's have dynamics of their own")
-    gear, gain = model.actuator_gear[motors, 0], model.actuator_gainprm[motors, 0]
-    is_torque_limit = model.actuator_ctrllimited[motors] & ~is_servo(model, motors)
+    gear, gain = model.actuator_gear[joints.outputs, 0], model.actuator_gainprm[motors, 0]
+    is_torque_limit = model.actuator_ctrllimited[controls] & ~is_servo(model, motors)
+    # The joint's limit becomes the actuator's too: an implicit integrator heeds only that one.
     limits = _narrower(
-        _limits(model.actuator_forcelimited[motors], model.actuator_forcerange[motors], gear),
-        _limits(is_torque_limit, model.actuator_ctrlrange[motors], gear * gain),
+        torque_limits(model, joints),
+        _limits(is_torque_limit, model.actuator_ctrlrange[controls], gear * gain),
     )
     is_limited = np.isfinite(limits).all(1)
     model.actuator_forcelimited[motors] = is_limited
     model.actuator_forcerange[motors] = np.where(is_limited[:, None], limits, 0)
-    model.actuator_ctrllimited[motors], model.actuator_gear[motors, 0] = False, 1
+    model.actuator_ctrllimited[controls], model.actuator_gear[joints.outputs, 0] = False, 1
     model.actuator_biastype[motors] = mujoco.mjtBias.mjBIAS_AFFINE
     model.actuator_gainprm[motors, 0] = stiffness
     model.actuator_biasprm[motors, :3] = np.stack([0 * damping, -stiffness, -damping], 1)
 
 
+def stepper_for(model: mujoco.MjModel, joints: JointSet, facts: Description) -> Stepper:
+    """Return `mj_step`, or a stand-in where that would brake our PD motors at their limit."""
+    implicit = [mujoco.mjtIntegrator.mjINT_IMPLICIT, mujoco.mjtIntegrator.mjINT_IMPLICITFAST]
+    motors = joints.actuators[model.actuator_forcelimited[joints.actuators].astype(bool)]
+    is_braked = mujoco.mj_version() < _HEEDS_SATURATION and model.opt.integrator in map(
+        int, implicit
+    )
+    if is_braked and facts.stiffness is not None and len(motors):
+        return partial(_step_saturating, motors)
+    return mujoco.mj_step
+
+
+def _step_saturating(
+    motors: np.ndarray, model: mujoco.MjModel, data: mujoco.MjData, steps: int
+) -> None:
+    """Step as newer versions do. Older ones damp a saturated servo, whose force is constant."""
+    (low, high), bias = model.actuator_forcerange[motors].T, model.actuator_biasprm
+    for _ in range(steps):
+        mujoco.mj_step1(model, data)
+        mujoco.mj_fwdActuation(model, data)
+        forces = data.actuator_force[motors]
+        saturated = motors[(forces <= low) | (forces >= high)]
+        if not len(saturated):
+            mujoco.mj_step2(model, data)
+            continue
+        # The damping moves into the constant term, where the integrator takes no derivative.
+        usual = bias[saturated]
+        bias[saturated, 0] += usual[:, 2] * data.actuator_velocity[saturated]
+        bias[saturated, 2] = 0
+        mujoco.mj_step2(model, data)
+        bias[saturated] = usual
+
+
 def torque_limits(model: mujoco.MjModel, joints: JointSet) -> np.ndarray:
     """The lowest and highest torque of each joint."""
-    motors, gear = joints.actuators, model.actuator_gear[joints.actuators, 0]
+    motors, gear = joints.actuators, model.actuator_gear[joints.outputs, 0]
     return _narrower(
         _limits(model.actuator_forcelimited[motors], model.actuator_forcerange[motors], gear),
         _limits(model.jnt_actfrclimited[joints.ids], model.jnt_actfrcrange[joints.ids], gear**0),

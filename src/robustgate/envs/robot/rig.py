@@ -46,7 +46,7 @@ class Rig:
         model.opt.timestep = facts.physics_dt or model.opt.timestep
         base = int(model.body_rootid[model.jnt_bodyid[joints.ids[0]]])
         root = model.body_jntadr[base]
-        if root < 0 or model.jnt_type[root] != mujoco.mjtJoint.mjJNT_FREE:
+        if root < 0 or model.jnt_type[root] != int(mujoco.mjtJoint.mjJNT_FREE):
             raise GateError(
                 f"env.scene: the base, {model.body(base).name}, has no free joint, so the robot "
                 "could neither walk nor fall"
@@ -63,7 +63,7 @@ class Rig:
         if facts.action_offset is not None:
             offset = per_joint(facts.action_offset, names, "action_offset")
         resting = idle_controls(model, start)
-        resting[joints.actuators] = pose * model.actuator_gear[joints.actuators, 0]
+        resting[joints.controls] = pose * model.actuator_gear[joints.outputs, 0]
         dof, substeps = int(model.jnt_dofadr[root]), _substeps(model, facts)
         return cls(
             model,
@@ -88,6 +88,11 @@ class Rig:
         return model, SharedModel(model)
 
     @cached_property
+    def down(self) -> np.ndarray:
+        """The direction of gravity without a slope."""
+        return down_in(self.model)
+
+    @cached_property
     def start_heading(self) -> float:
         w, x, y, z = self.start[self.root_qpos + 3 :][:4]
         return math.atan2(2 * (w * z + x * y), w * w + x * x - y * y - z * z)
@@ -110,12 +115,15 @@ class Rig:
         return targets.clip(*np.transpose(self.facts.target_clip or _UNCLIPPED))
 
     def controls(self, targets: np.ndarray) -> np.ndarray:
-        motors, controls = (
-            self.joints.actuators[self.driven],
-            np.tile(self.resting, (len(targets), 1)),
-        )
-        controls[:, motors] = targets * self.model.actuator_gear[motors, 0]
+        controls = np.tile(self.resting, (len(targets), 1))
+        gears = self.model.actuator_gear[self.joints.outputs[self.driven], 0]
+        controls[:, self.joints.controls[self.driven]] = targets * gears
         return controls
+
+
+def down_in(model: mujoco.MjModel) -> np.ndarray:
+    size = np.linalg.norm(model.opt.gravity)
+    return model.opt.gravity / size if size else np.array([0.0, 0.0, -1.0])
 
 
 def _substeps(model: mujoco.MjModel, facts: Description) -> int:
@@ -165,7 +173,7 @@ def _lift(model: mujoco.MjModel, base: int, qpos: np.ndarray) -> float:
     is_solid[[*model.pair_geom1, *model.pair_geom2]] = True
     ground = np.flatnonzero(is_solid & (model.body_weldid[model.geom_bodyid] == 0))
     own = np.flatnonzero(is_solid & (model.body_rootid[model.geom_bodyid] == base))
-    if len(ground) != 1 or model.geom_type[ground[0]] != mujoco.mjtGeom.mjGEOM_PLANE:
+    if len(ground) != 1 or model.geom_type[ground[0]] != int(mujoco.mjtGeom.mjGEOM_PLANE):
         return 0.0
     gaps = [mujoco.mj_geomDistance(model, data, ground[0], each, 100, None) for each in own]
     gap = min(gaps, default=0.0)

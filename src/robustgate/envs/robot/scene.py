@@ -8,8 +8,9 @@ from xml.etree import ElementTree
 import mujoco
 
 from robustgate.core.errors import GateError, shown, unknown
+from robustgate.envs.anatomy import actuators_of
 
-_HINGE_OR_SLIDE = (mujoco.mjtJoint.mjJNT_HINGE, mujoco.mjtJoint.mjJNT_SLIDE)
+_HINGE_OR_SLIDE = (int(mujoco.mjtJoint.mjJNT_HINGE), int(mujoco.mjtJoint.mjJNT_SLIDE))
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _complete(spec: mujoco.MjSpec, model: mujoco.MjModel) -> Iterator[str]:
     if not (model.body_weldid[model.geom_bodyid] == 0).any():
         spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1])
         yield "the scene has no ground, so it got a flat floor."
-    if not model.nu:
+    if not len(actuators_of(model)):
         # Its gains suit this integrator: under Euler's, a light joint with no armature blows up.
         spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
         for joint in map(model.joint, range(model.njnt)):

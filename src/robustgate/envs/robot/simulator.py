@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from robustgate.core.errors import GateError
+from robustgate.envs.anatomy import actuators_of
 from robustgate.envs.robot import signals
 from robustgate.envs.robot.description import GIVEN_TERMS
 from robustgate.envs.robot.episodes import RobotEpisodes
@@ -27,6 +28,7 @@ SECONDS = 10.0
 
 
 class Robot(Simulator):
+    worst_return = 0.0
     signal_units, signal_ceilings = signals.UNITS, signals.CEILINGS
     ending, ending_signal = "fell", ("tilt", signals.FALLEN_TILT)
 
@@ -61,7 +63,7 @@ def _space(reader: Reader) -> spaces.Box:
 
 
 def _remarks(rig: Rig) -> Iterator[str]:
-    if idle := rig.model.nu - len(rig.joints.names):
+    if idle := len(actuators_of(rig.model)) - len(rig.joints.names):
         yield (
             f"{idle} of the scene's actuators are not among the policy's joints. Position "
             "actuators hold their start, and motors are limp."

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError
@@ -17,6 +18,7 @@ from robustgate.envs.settings import FrameStack
 Read = Callable[[Motion, np.ndarray], np.ndarray]
 """From the robots' motion and their last actions."""
 
+_POSITIONS = ("FRAMEPOS", "SUBTREECOM")
 _PLAIN: dict[str, Read] = {
     "base_lin_vel": lambda now, _: now.linear_velocity,
     "base_ang_vel": lambda now, _: now.angular_velocity,
@@ -50,7 +52,35 @@ def _of_sensor(term: Term, name: str, rig: Rig) -> Reader:
     sensor = named(rig.model, "sensor", name, "observations")
     start, size = int(rig.model.sensor_adr[sensor]), int(rig.model.sensor_dim[sensor])
     span = slice(start, start + size)
-    return Reader(term, size, lambda now, _: np.array([x.sensordata[span] for x in now.datas]))
+    is_tilted = _is_in_world_frame(rig.model, sensor)
+
+    def read(now: Motion, _: np.ndarray) -> np.ndarray:
+        readings = np.array([data.sensordata[span] for data in now.datas])
+        if is_tilted:
+            for row in np.flatnonzero((now.down != rig.down).any(1)):
+                _level(readings[row], now.down[row], rig.down)
+        return readings
+
+    return Reader(term, size, read)
+
+
+def _is_in_world_frame(model: mujoco.MjModel, sensor: int) -> bool:
+    """Whether it gives an orientation or a direction in the world's axes."""
+    kind = mujoco.mjtSensor(int(model.sensor_type[sensor])).name.removeprefix("mjSENS_")
+    bodies = (int(mujoco.mjtObj.mjOBJ_BODY), int(mujoco.mjtObj.mjOBJ_XBODY))
+    reference = model.sensor_refid[sensor]
+    is_world = reference < 0 or (reference == 0 and model.sensor_reftype[sensor] in bodies)
+    return bool(is_world and kind.startswith(("FRAME", "SUBTREE")) and kind not in _POSITIONS)
+
+
+def _level(reading: np.ndarray, down: np.ndarray, level_down: np.ndarray) -> None:
+    """Turn a reading from the world's axes, which follow a slope's ground, into level ones."""
+    turn = np.array([1 + down @ level_down, *np.cross(down, level_down)])
+    mujoco.mju_normalize4(turn)
+    if len(reading) == 4:
+        mujoco.mju_mulQuat(reading, turn, reading.copy())
+    else:
+        mujoco.mju_rotVecQuat(reading, reading.copy(), turn)
 
 
 def _of_site(term: Term, site: int) -> Reader:

@@ -6,7 +6,15 @@ import mujoco
 import numpy as np
 
 from robustgate.core.errors import unknown
-from robustgate.envs.anatomy import driven_joints, travels
+from robustgate.envs.anatomy import (
+    actuators_of,
+    driven_joints,
+    driven_tendon,
+    gain_kind,
+    is_fixed,
+    lineage,
+    travels,
+)
 from robustgate.envs.model_fields import ModelFields
 from robustgate.envs.physics import Physics
 from robustgate.threats.faults.base import Misfit
@@ -18,10 +26,10 @@ _FOLLOW_MASS = (
     "dof_M0",
     "tendon_invweight0",
     "flexedge_invweight0",
-    "actuator_acc0",
     "stat.meaninertia",
     "stat.meanmass",
 )
+"""`actuator_acc0` is left out, since a muscle with no stated force gets its strength from it."""
 _TINY = 1e-6
 
 
@@ -29,20 +37,49 @@ def body_named(physics: Physics, name: str | None) -> int:
     """The base, if there is no name."""
     model = physics.model
     names = [model.body(each).name for each in range(model.nbody)]
-    moving = [x for each, x in enumerate(names) if x and model.body_weldid[each]]
+    fixed = is_fixed(model)
+    moving = [name for body, name in enumerate(names) if name and not fixed[body]]
     if name is None and physics.base is None:
         raise Misfit(f"it has no base that moves freely, so name a `body`: {', '.join(moving)}")
     if name is not None and (not name or name not in names):
         raise Misfit(unknown("body", name, moving))
     body = int(physics.base or 0) if name is None else names.index(name)
-    if not model.body_weldid[body]:
+    if fixed[body]:
         raise Misfit(f"the body {names[body]} is welded to the world, so it would feel nothing")
     return body
 
 
+def require_weight_is_felt(physics: Physics, body: int) -> None:
+    """Refuse a body that a constraint carries, since a constraint has no limit to its force."""
+    model, is_on = physics.model, physics.data.eq_active.astype(bool)
+    links = {link: ends for link, ends in _links(model).items() if is_on[link]}
+    trees = model.body_rootid
+    dragged = {trees[end] for link in _mocap_welds(model) for end in links.get(link, ())} - {0}
+    for _ in links:  # A chain of links drags all that hangs on it.
+        for ends in links.values():
+            if dragged.intersection(trees[ends]):
+                dragged.update(tree for tree in trees[ends] if tree)
+    is_pinned = any(
+        model.eq_type[link] == int(mujoco.mjtEq.mjEQ_WELD)
+        and is_fixed(model)[ends].any()
+        and model.body_weldid[body] in model.body_weldid[ends]
+        for link, ends in links.items()
+    )
+    is_lock = is_on & (model.eq_type == int(mujoco.mjtEq.mjEQ_JOINT)) & (model.eq_obj2id < 0)
+    joints = np.flatnonzero(np.isin(model.jnt_bodyid, lineage(model, body)))
+    if trees[body] in dragged or is_pinned or np.isin(joints, model.eq_obj1id[is_lock]).all():
+        raise Misfit(
+            f"a weld or another equality constraint moves the body {model.body(body).name}, and "
+            "that carries any load. Load a body that motors or contacts carry, such as an object "
+            "that is picked up, or use `weak_motors`."
+        )
+
+
 def add_mass(model: mujoco.MjModel, body: int, mass: float) -> None:
-    """As a point, at the body's centre of mass."""
+    """Add it as a point at the body's centre of mass. Gravity compensation knows nothing of it."""
     fields = ModelFields(model)
+    if mass:
+        model.body_gravcomp[body] *= model.body_mass[body] / (model.body_mass[body] + mass)
     model.body_mass[body] += mass
     before = fields.read()
     mujoco.mj_setConst(model, mujoco.MjData(model))  # which overwrites the state that it is given
@@ -78,39 +115,75 @@ def require_gravity(model: mujoco.MjModel) -> None:
 def motors_of(model: mujoco.MjModel, patterns: tuple[str, ...]) -> list[int]:
     """The actuators of the joints that match, or with no patterns all of them."""
     names = [model.joint(each).name for each in range(model.njnt)]
-    driven = [[names[x] for x in driven_joints(model, each)] for each in range(model.nu)]
-    motors = set[int]() if patterns else set(range(model.nu))
+    actuators = actuators_of(model).tolist()
+    driven = [[names[joint] for joint in driven_joints(model, motor)] for motor in actuators]
+    motors = set[int]() if patterns else set(actuators)
     for pattern in patterns:
         joints = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
         if not joints:
             hint = " Patterns here are like *knee*, and no regular expressions." * (".*" in pattern)
             raise Misfit(unknown("joint", pattern, list(filter(None, names))) + hint)
-        if not (own := {each for each in range(model.nu) if joints.intersection(driven[each])}):
+        if not (own := {motor for motor in actuators if joints.intersection(driven[motor])}):
             raise Misfit(f"no motor drives the joint {pattern}")
         motors |= own
     if not (motors or len(_mocap_welds(model))):
         raise Misfit("its model has no actuators")
     for motor in motors:
-        if model.actuator_plugin[motor] >= 0 or (
-            model.actuator_gaintype[motor] == mujoco.mjtGain.mjGAIN_USER
-        ):
-            raise Misfit(f"the force of actuator {motor} comes from a plugin or a callback")
+        if why := _why_unscalable(model, motor):
+            raise Misfit(f"the force of actuator {model.actuator(motor).name or motor} {why}")
+    compensating = set(np.flatnonzero(model.jnt_actgravcomp).tolist())
+    weakened = set(_joints_of(model, sorted(motors)))
+    if patterns and compensating & weakened and compensating - weakened:
+        raise Misfit(
+            "its motors compensate gravity (`actuatorgravcomp`), and MuJoCo cannot scale that for "
+            "some joints alone. Leave out `joints`."
+        )
     return sorted(motors)
 
 
+def _why_unscalable(model: mujoco.MjModel, motor: int) -> str | None:
+    kind = gain_kind(model, motor)
+    has_own_bias = model.actuator_biastype[motor] == int(mujoco.mjtBias.mjBIAS_USER)
+    if model.actuator_plugin[motor] >= 0 or kind == "USER" or has_own_bias:
+        return "comes from a plugin or a callback"
+    if kind not in ("FIXED", "AFFINE", "MUSCLE", "DCMOTOR", "PID", "SO3"):
+        return f"is of the kind {kind}, which we cannot scale"
+    if kind in ("DCMOTOR", "PID") and hasattr(mujoco, "mjtCtrlInput"):
+        if model.actuator_ctrlspec[motor] & int(mujoco.mjtCtrlInput.mjINPUT_FF):
+            return "has a feedforward input, which no parameter scales"
+    elif kind == "DCMOTOR" and model.actuator_gainprm[motor, 4:].any():
+        return "comes from a controller that we cannot scale in this version of MuJoCo"
+    return None
+
+
+def _joints_of(model: mujoco.MjModel, motors: list[int]) -> list[int]:
+    return list({joint for motor in motors for joint in driven_joints(model, motor)})
+
+
 def weaken_motors(model: mujoco.MjModel, motors: list[int], factor: float) -> None:
-    """Both the force that each asks for and its limits, so that it is scaled even at a limit."""
+    """Scale both the force that each asks for and its limits, so that it is weaker at a limit."""
     for motor in motors:
-        if model.actuator_gaintype[motor] == mujoco.mjtGain.mjGAIN_MUSCLE:
-            model.actuator_gainprm[motor, 2:4] *= factor
+        gains, kind = model.actuator_gainprm[motor], gain_kind(model, motor)
+        if kind == "MUSCLE":
+            gains[2:4] *= factor
+        elif kind == "DCMOTOR":
+            # More resistance passes less current at every speed. Its controller then needs
+            # smaller gains to ask for the same voltage.
+            gains[0] /= max(factor, _TINY)
+            gains[4:7] *= factor
+            model.actuator_dynprm[motor, 1] *= max(factor, _TINY)  # the current's rate limit
         else:
-            model.actuator_gainprm[motor, :3] *= factor
-        if model.actuator_biastype[motor] == mujoco.mjtBias.mjBIAS_AFFINE:
+            gains[:3] *= factor
+        if kind == "SO3" or model.actuator_biastype[motor] == int(mujoco.mjtBias.mjBIAS_AFFINE):
             model.actuator_biasprm[motor, :3] *= factor
+    joints = _joints_of(model, motors)
     model.actuator_forcerange[motors] *= factor
-    model.jnt_actfrcrange[list({x for each in motors for x in driven_joints(model, each)})] *= (
-        factor
-    )
+    model.jnt_actfrcrange[joints] *= factor
+    if hasattr(model, "tendon_actfrcrange"):
+        tendons = {driven_tendon(model, motor) for motor in motors} - {None}
+        model.tendon_actfrcrange[list(tendons)] *= factor
+    compensated = model.jnt_bodyid[joints][model.jnt_actgravcomp[joints].astype(bool)]
+    model.body_gravcomp[np.isin(model.body_rootid, model.body_rootid[compensated])] *= factor
 
 
 def weaken_mocap(model: mujoco.MjModel, factor: float) -> None:
@@ -121,11 +194,23 @@ def weaken_mocap(model: mujoco.MjModel, factor: float) -> None:
         model.eq_solref[weld] *= factor if is_direct else (1 / factor, factor**0.5)
 
 
+def _links(model: mujoco.MjModel) -> dict[int, np.ndarray]:
+    """Return the two bodies that each `weld` or `connect` constraint joins."""
+    links, kinds = {}, [int(mujoco.mjtEq.mjEQ_WELD), int(mujoco.mjtEq.mjEQ_CONNECT)]
+    for link in np.flatnonzero(np.isin(model.eq_type, kinds)).tolist():
+        ends = np.array([model.eq_obj1id[link], model.eq_obj2id[link]])
+        joins_sites = model.eq_objtype[link] == int(mujoco.mjtObj.mjOBJ_SITE)
+        links[link] = model.site_bodyid[ends] if joins_sites else ends
+    return links
+
+
+def _is_mocap(model: mujoco.MjModel) -> np.ndarray:
+    """For each body, whether it is a mocap body or is fixed to one."""
+    return (model.body_mocapid[model.body_rootid] >= 0) & is_fixed(model)
+
+
 def _mocap_welds(model: mujoco.MjModel) -> list[int]:
-    is_weld = model.eq_type == int(mujoco.mjtEq.mjEQ_WELD)
-    welds = np.flatnonzero(is_weld & (model.eq_objtype == int(mujoco.mjtObj.mjOBJ_BODY)))
-    ends = model.body_mocapid[[model.eq_obj1id[welds], model.eq_obj2id[welds]]]
-    return welds[(ends >= 0).any(0)].tolist()
+    return [link for link, ends in _links(model).items() if _is_mocap(model)[ends].any()]
 
 
 def headings(physics: Physics, body: int | None = None) -> np.ndarray:

@@ -35,9 +35,10 @@ class Payload(PhysicalFault):
     body: StrictStr | None = None
 
     def fitted(self, sample: Physics, context: Context, noise: Noise) -> Hooks:
-        from robustgate.threats.faults.mechanics import add_mass, body_named
+        from robustgate.threats.faults.mechanics import add_mass, body_named, require_weight_is_felt
 
         body = body_named(sample, self.body)
+        require_weight_is_felt(sample, body)
         return Lasting(lambda physics, _: add_mass(physics.model, body, context.budget))
 
 
