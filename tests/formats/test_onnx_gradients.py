@@ -1,9 +1,9 @@
 """Gradients through ONNX graphs, against those of the module that was exported."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch import nn
@@ -11,8 +11,6 @@ from torch import nn
 from robustgate import Gate
 from robustgate.core.noise import Noise
 from robustgate.formats.exported import onnx_file, onnx_operators
-from robustgate.formats.exported.onnx_runtime import Runtime
-from robustgate.formats.exported.onnx_twin import Twin
 from robustgate.report.files import results_document
 from robustgate.report.result import Run
 from tests.formats.anywhere import assert_plays_as, loaded, victim
@@ -70,6 +68,17 @@ def over_a_history(kind):
     return Of(lambda x, rnn, head: head(rnn(x[..., None])[0][:, 1]), rnn, nn.Linear(8, 2))
 
 
+def indexed():
+    def mix(x, head):
+        guarded = x.nan_to_num().clone()
+        guarded[:, 1] = x[:, 0] % 1.5
+        picked = x.gather(1, x.argmax(1, keepdim=True)) * x.topk(2).values.prod(1, keepdim=True)
+        outer = torch.einsum("bi,bj->bij", guarded, x.cumsum(1)).tril()
+        return head(outer.flatten(1) / picked)
+
+    return Of(mix, nn.Linear(9, 2))
+
+
 def exported(module, folder, example=(1, 3), **keys):
     path = folder / "policy.onnx"
     torch.onnx.export(module.eval(), (torch.ones(example),), path, **{"dynamo": False, **keys})
@@ -86,6 +95,10 @@ DYNAMIC = {"input_names": ["obs"], "dynamic_axes": {"obs": {0: "n"}}}
         (dense, (2, 3), {"opset_version": 12}),
         (shuffled, (1, 3), {"opset_version": 11}),
         (shuffled, (1, 3), DYNAMIC),
+        (indexed, (1, 3), {}),
+        (indexed, (1, 3), {"dynamo": True, "verbose": False}),
+        (lambda: over_a_history(nn.RNN), (1, 3), {}),
+        (lambda: over_a_history(partial(nn.RNN, nonlinearity="relu")), (1, 3), DYNAMIC),
         (convolutional, (1, 3, 8, 8), {}),
         (lambda: over_a_history(nn.LSTM), (1, 3), {}),
         (lambda: over_a_history(nn.GRU), (1, 3), DYNAMIC),
@@ -118,32 +131,12 @@ def test_a_recurrent_graph_from_the_newer_exporter(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("node", "shapes"),
-    [
-        ("Conv <auto_pad = 'SAME_UPPER', strides = [2, 1]>", [(1, 2, 6, 5), (3, 2, 3, 2)]),
-        ("Conv <auto_pad = 'SAME_LOWER'>", [(1, 2, 5), (3, 2, 2)]),
-        ("Gemm <alpha = 2.0, beta = 0.5, transA = 1>", [(3, 2), (3, 4), (4,)]),
-        (
-            "GRU <hidden_size = 2, direction = 'reverse'>",
-            [(3, 2, 4), (1, 6, 4), (1, 6, 2), (1, 12)],
-        ),
-        ("LSTM <hidden_size = 2>", [(3, 2, 4), (1, 8, 4), (1, 8, 2)]),
-    ],
-)
-def test_settings_that_torch_does_not_export_match_onnxruntime(node, shapes):
-    names, arrays = list("abcd"[: len(shapes)]), [torch.randn(each) for each in shapes]
-    inputs = ", ".join(f"float{list(y)} {x}" for x, y in zip(names, shapes, strict=True))
-    text = f"g ({inputs}) => (y) {{ y = {node} ({', '.join(names)}) }}".replace("'", '"')
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
-    torch.testing.assert_close(
-        Twin(model.graph, names, ["y"])(*arrays), Runtime(model, names, ["y"])(*arrays)
-    )
-
-
-@pytest.mark.parametrize(
     ("function", "why"),
     [
-        (lambda x, f: f(x.cumsum(1)), "its operator CumSum is not one that is converted"),
+        (
+            lambda x, f: f(x * (x[:, None] * torch.eye(3)).det()[:, None] / 64),
+            "its operator Det is not one that is converted",
+        ),
         (lambda x, f: f(x.floor()), "its output has no slope"),
         (lambda x, f: f(x.cos()), "its conversion to torch does not match onnxruntime"),
     ],

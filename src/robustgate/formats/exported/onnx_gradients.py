@@ -66,7 +66,7 @@ def add_gradients(graph: Graph, runtime: Runtime, steps: Sequence[Observation]) 
         return "it takes whole numbers"
     before = dict(vars(graph))
     try:
-        _join(graph, Twin(runtime.model.graph, runtime.inputs, runtime.outputs))
+        _join(graph, Twin(runtime.model, runtime.inputs, runtime.outputs))
         _require_agreement(graph, steps)
     except Exception as error:  # a graph may use an operator in any way
         vars(graph).update(before)

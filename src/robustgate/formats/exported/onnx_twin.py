@@ -1,7 +1,7 @@
 """An ONNX graph run by torch, for an attack's gradients alone."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,10 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor
 
-from robustgate.formats.exported.onnx_operators import ON_FIRST_INPUT, OPERATORS
+from robustgate.formats.exported.onnx_operators import ON_FIRST_INPUT, operators_of
 
 Values = dict[str, Tensor]
+Operators = dict[str, Callable[..., Any]]
 
 
 class NoTwin(Exception):
@@ -23,11 +24,11 @@ def _tensor(stored: onnx.TensorProto) -> Tensor:
     return torch.from_numpy(numpy_helper.to_array(stored).copy())
 
 
-def _plain(value: Any) -> object:
+def _plain(value: Any, operators: Operators) -> object:
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return [_plain(item, operators) for item in value]
     if isinstance(value, onnx.GraphProto):
-        return _Program(value, [each.name for each in value.output])
+        return _Program(value, [each.name for each in value.output], operators)
     if isinstance(value, onnx.TensorProto):
         return _tensor(value)
     return value.decode() if isinstance(value, bytes) else value
@@ -39,13 +40,16 @@ class _Node:
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
+    operators: Operators
 
     @classmethod
-    def of(cls, node: onnx.NodeProto) -> "_Node":
-        if node.domain not in ("", "ai.onnx") or node.op_type not in (*OPERATORS, "If"):
+    def of(cls, node: onnx.NodeProto, operators: Operators) -> "_Node":
+        if node.domain not in ("", "ai.onnx") or node.op_type not in (*operators, "If"):
             raise NoTwin(f"its operator {node.op_type} is not one that is converted")
         attributes = {
-            re.sub("(?=[A-Z])", "_", x.name).lower(): _plain(onnx.helper.get_attribute_value(x))
+            re.sub("(?=[A-Z])", "_", x.name).lower(): _plain(
+                onnx.helper.get_attribute_value(x), operators
+            )
             for x in node.attribute
         }
         if node.op_type == "Split":
@@ -53,7 +57,7 @@ class _Node:
         inputs = list(node.input)
         while inputs and not inputs[-1]:
             inputs.pop()
-        return cls(node.op_type, inputs, list(node.output), attributes)
+        return cls(node.op_type, inputs, list(node.output), attributes, operators)
 
     def reads(self) -> Iterator[str]:
         yield from filter(None, self.inputs)
@@ -68,7 +72,7 @@ class _Node:
             if device.type != "cpu" and self.kind not in ON_FIRST_INPUT:
                 given = _together(given, device)
             try:
-                made = OPERATORS[self.kind](*given, **self.attributes)
+                made = self.operators[self.kind](*given, **self.attributes)
             except (TypeError, ValueError) as error:
                 raise NoTwin(f"its {self.kind} has settings that are not converted") from error
         values.update(zip(self.outputs, [made] if isinstance(made, Tensor) else made, strict=False))
@@ -84,11 +88,13 @@ def _together(given: list[Any], device: torch.device) -> list[Any]:
 class _Program:
     """The nodes behind some outputs. What no input affects is worked out once."""
 
-    def __init__(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
+    def __init__(
+        self, graph: onnx.GraphProto, outputs: Sequence[str], operators: Operators
+    ) -> None:
         self.outputs, self.reads, needed = outputs, set(outputs), []
         for node in reversed(graph.node):
             if self.reads.intersection(node.output):
-                needed.append(_Node.of(node))
+                needed.append(_Node.of(node, operators))
                 self.reads.update(needed[-1].reads())
         constants = {x.name: _tensor(x) for x in graph.initializer if x.name in self.reads}
         self._nodes, host = list[_Node](), torch.device("cpu")
@@ -118,9 +124,9 @@ class Twin:
     """Takes and returns the tensors of these names, in this order."""
 
     def __init__(
-        self, graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str]
+        self, model: onnx.ModelProto, inputs: Sequence[str], outputs: Sequence[str]
     ) -> None:
-        self._inputs, self._program = inputs, _Program(graph, outputs)
+        self._inputs, self._program = inputs, _Program(model.graph, outputs, operators_of(model))
 
     def __call__(self, *arrays: Tensor) -> list[Tensor]:
         return self._program.run(dict(zip(self._inputs, arrays, strict=True)), arrays[0].device)
