@@ -154,6 +154,69 @@ def test_a_fault_behind_a_feature_that_never_varies_fails(saved, parity):
     assert (result.verdict, result.details["by_condition"]["clean"]) == ("fail", 0)
 
 
+class Unbounded(Commanded):
+    """It declares no bounds, and its first two features stay between 2 and 6."""
+
+    def __init__(self, **keys):
+        super().__init__(**keys)
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+
+    def _seen(self):
+        return np.float32([*np.random.default_rng([self.seed, self.steps]).uniform(2, 6, 2), 0])
+
+
+def unbounded(spec):
+    return spec | {"env": spec["env"] | {"id": f"{__name__}:Unbounded"}}
+
+
+class Limited(nn.Module):
+    def __init__(self, low, high):
+        super().__init__()
+        self.low, self.high = torch.tensor(low), torch.tensor(high)
+
+    def forward(self, x):
+        return x.clamp(self.low, self.high)
+
+
+@pytest.mark.parametrize("acts", ["wide", "two"])
+@pytest.mark.parametrize(
+    "limits", [(-6.5, 6.5), (-30.0, 30.0), ([-1e9, 1.0, -1e9], [1e9, 1e9, 1e9])]
+)
+def test_a_clip_beyond_the_observed_range_must_be_on_both_sides(saved, parity, acts, limits):
+    network, env = nn.Sequential(nn.Linear(3, 16), nn.ELU(), nn.Linear(16, 2)), {"acts": acts}
+    clipping = nn.Sequential(Limited(*limits), network)
+    bare, clipped, again = (
+        unbounded(saved(module, name, env, action_range="env" if acts == "wide" else None))
+        for name, module in dict(a=network, b=clipping, c=nn.Sequential(clipping)).items()
+    )
+    for export, reference in ((bare, clipped), (clipped, bare)):
+        result = judged(parity(export, reference))
+        assert (result.verdict, result.details["first"]["condition"]) == ("fail", "stretched")
+    assert not any(judged(parity(again, clipped)).details["by_condition"].values())
+
+
+def test_a_normaliser_that_lost_its_limit_fails(saved, parity):
+    source, statistics = nn.Linear(3, 2), {"mean": 4.0, "std": 1.0}
+    export = unbounded(saved(source, normalize=statistics | {"clip": 1e9}))
+    reference = unbounded(saved(source, "source", normalize=statistics | {"clip": 10}))
+    assert judged(parity(export, reference)).verdict == "fail"
+
+
+class Rooted(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear((x + 1).sqrt(), self.weight, self.bias)
+
+
+@pytest.mark.parametrize("first", [nn.Linear, Rooted])
+def test_rounding_and_a_shared_nan_far_away_do_not_fail_a_sound_export(
+    tmp_path, saved, parity, first
+):
+    source = nn.Sequential(first(3, 256), nn.ELU(), nn.Linear(256, 2))
+    torch.onnx.export(source, (torch.ones(1, 3),), export := tmp_path / "a.onnx", dynamo=False)
+    pair = (unbounded(saved(made, "source", clip_actions=False)) for made in (export, source))
+    assert parity(*pair).require(max=3e-6).passed
+
+
 def test_discrete_choices_differ_by_one_or_not_at_all(saved, parity):
     source, keys = nn.Linear(3, 2), {"env": {"acts": "two"}}
     reference = saved(source, "source", **keys)

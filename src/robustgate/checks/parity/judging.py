@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from robustgate.checks.base import Finding
-from robustgate.checks.parity.comparing import Comparison, Tally
+from robustgate.checks.parity.comparing import Comparison, StretchedComparison, Tally
 from robustgate.checks.parity.details import ParityDetails
 from robustgate.core.errors import GateError, at, shown
 from robustgate.envs.sensors import PIXEL_LEVELS
@@ -88,12 +88,15 @@ def _play(
     """In two blocks at least, so that what an episode leaves behind meets a later one."""
     ours, theirs, spreads = victim.shipped, reference.shipped, _spreads(reference)
     names = reference.loaded.environment.simulator.action_names
-    clean, noisy, jittered = tallies = [
-        Tally(each, parity.max or 0.0, names, theirs.is_discrete)
-        for each in ("clean", "noisy", "jittered")
+    clean, noisy, jittered, stretched = tallies = [
+        Tally(condition, parity.max or 0.0, names, theirs.is_discrete)
+        for condition in ("clean", "noisy", "jittered", "stretched")
     ]
-    watchers = {
-        CLEAN: [Comparison(ours, theirs, clean), Comparison(ours, theirs, jittered, spreads)],
+    watchers: dict[Condition, list[Comparison]] = {
+        CLEAN: [
+            StretchedComparison(ours, theirs, clean, stretched, spreads / _SHARE_OF_DEVIATION),
+            Comparison(ours, theirs, jittered, spreads),
+        ],
         _noisy(spreads): [Comparison(ours, theirs, noisy)],
     }
     size = min(-(-parity.episodes // 2), *(largest_block(x.loaded) for x in (victim, reference)))
@@ -141,10 +144,11 @@ def judge_parity(parity: Parity, victim: Runner, reference: Runner) -> Finding[P
     file = shown(parity.reference)
     _require_same_task(victim, reference, file)
     tallies, records = _play(parity, victim, reference)
+    near = tallies[:-1]  # that actions vary on stretched observations shows nothing of the task
     worst = max(tallies, key=lambda each: each.size)
     first = next((each.first for each in tallies if each.first), None)
     details = ParityDetails(
-        steps=sum(each.steps for each in tallies),
+        steps=sum(tally.steps for tally in near),
         first=first,
         largest=worst.largest,
         by_condition={each.condition: each.size for each in tallies},
@@ -153,7 +157,7 @@ def judge_parity(parity: Parity, victim: Runner, reference: Runner) -> Finding[P
         verdict, notes = Verdict.FAIL, [f"the victim first differs from {file} at {first}."]
         if victim.loaded.spec.replaces:
             notes.append("a candidate replaces the victim's checkpoint, and not the reference's.")
-    elif notes := list(_doubts(victim, reference, tallies, records)):
+    elif notes := list(_doubts(victim, reference, near, records)):
         verdict = Verdict.UNRELIABLE
     else:
         verdict = Verdict.PASS
