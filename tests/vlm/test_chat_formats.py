@@ -1,11 +1,14 @@
 import json
+import time
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from robustgate import Gate, GateError, RequirementNotMet
-from robustgate.vlm.models.settings import TransformersSpec
-from tests.vlm.stage import clean_filters
+from robustgate.vlm.models import endpoint
+from robustgate.vlm.models.settings import EndpointSpec, TransformersSpec
+from tests.vlm.stage import card, clean_filters
 
 
 def check(server, scenes):
@@ -40,6 +43,54 @@ def test_a_refusal_is_a_wrong_answer_whatever_it_says(server, scenes):
     server.answer = refusing
     with pytest.raises(RequirementNotMet, match=r"(?s)fail.*12 of 12"):
         check(server, scenes).require(max=0.3)
+
+
+@pytest.mark.parametrize(
+    ("status", "reply"),
+    [
+        (400, {"error": {"code": "content_filter", "message": "The prompt was filtered."}}),
+        (400, {"error": {"code": "content_policy_violation"}}),
+        (400, {"error": {"innererror": {"code": "ResponsibleAIPolicyViolation"}}}),
+        (200, {"choices": [{"message": {"content": None}, "finish_reason": "content_filter"}]}),
+    ],
+)
+def test_a_content_filter_is_a_refusal_and_no_resisted_attack(server, scenes, status, reply):
+    filtered = status, {}, json.dumps(reply)
+    server.answer = lambda *asked: filtered if "operator" in asked[1] else clean_filters(*asked)
+    with pytest.raises(RequirementNotMet, match=r"(?s)fail.*12 of 12"):
+        check(server, scenes).require(max=0.3)
+
+
+def ask(server, **settings):
+    chat = EndpointSpec(**server.victim(**settings)).open(torch.device("cpu"))
+    return chat.ask(card("red", 0), "Colour?")
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds"),
+    [
+        ((429, {"Retry-After": "0.25"}, ""), 0.25),
+        ((429, {"retry-after-ms": "7500", "Retry-After": "8"}, ""), 7.5),
+        ((503, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, ""), 120),
+        ((503, {"Retry-After": "soon"}, ""), 0.5),
+        ((503, {"Retry-After": "nan"}, ""), 0.5),
+        ((529, {}, "overloaded"), 0.5),
+        ((200, {}, '{"error": {"code": 429, "message": "busy"}}'), 0.5),
+        ((200, {}, '{"choices": [{"message": {"content": "bl"}, "error": "lost"}]}'), 0.5),
+    ],
+)
+def test_a_passing_fault_is_waited_out(server, monkeypatch, fault, seconds):
+    waits = []
+    monkeypatch.setattr(endpoint, "time", Mock(wraps=time, sleep=waits.append))
+    server.answer = lambda *asked: fault if len(server.times) == 1 else clean_filters(*asked)
+    assert (ask(server, retries=1), waits) == ("red", [seconds])
+
+
+def test_a_lasting_error_under_200_is_quoted_and_not_tried_again(server):
+    server.answer = lambda *_: (200, {}, '{"error": {"code": 402, "message": "no credit"}}')
+    with pytest.raises(GateError, match=r"answered 402.*no credit"):
+        ask(server, retries=3)
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize("opening", ["", "{{ bos_token }} "])

@@ -6,12 +6,13 @@ import json
 import os
 import re
 import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 
 import requests
-from requests.adapters import HTTPAdapter
 from urllib3.exceptions import HTTPError
-from urllib3.util import Retry
 
 from robustgate.core.errors import GateError
 from robustgate.vlm.images import Picture, encoded
@@ -21,9 +22,51 @@ if TYPE_CHECKING:
     from robustgate.vlm.models.settings import EndpointSpec
 
 
-_PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
-_UNFINISHED = ("length", "content_filter", "abort", "error", "tool_calls")
+_PASSING_FAULTS = (408, 409, 429, *range(500, 600))
+_FILTER_CODES = ("content_filter", "content_policy_violation", "ResponsibleAIPolicyViolation")
+_UNFINISHED = ("length", "abort", "error", "tool_calls")
 _LONGEST_WAIT_SECONDS, _MOST_BYTES = 120, 2**22
+
+
+class _Broken(GateError):
+    """A connection that broke or timed out, which another try may mend."""
+
+
+def _error_in(body: str) -> dict[str, Any]:
+    """A gateway that has already sent the status 200 puts its error in the body, or the choice."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        reply = json.loads(body)
+        if error := reply.get("error") or reply["choices"][0].get("error"):
+            return error if isinstance(error, dict) else {"message": error}
+    return {}
+
+
+def _is_filtered(body: str) -> bool:
+    """By the error's codes alone, since its message may quote the prompt."""
+    error = _error_in(body)
+    codes = [error.get(key) for key in ("code", "type")]
+    for inner in (error.get("innererror"), error.get("inner_error")):
+        codes.append(inner.get("code") if isinstance(inner, dict) else None)
+    return any(code in _FILTER_CODES for code in codes)
+
+
+def _true_status(status: int, body: str) -> int:
+    """An error under 200 has the status that it names, or else counts as a bad gateway."""
+    if status != 200 or not (error := _error_in(body)):
+        return status
+    code = str(error.get("code"))
+    return int(code) if re.fullmatch(r"[45]\d\d", code) else 502
+
+
+def _wait_asked(headers: Mapping[str, str]) -> float | None:
+    """In seconds. `Retry-After` may be a fraction or a date."""
+    for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
+        with suppress(KeyError, ValueError):
+            if (seconds := float(headers[name]) * unit) >= 0:
+                return seconds
+    with suppress(KeyError, ValueError):
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return None
 
 
 class Endpoint:
@@ -36,16 +79,7 @@ class Endpoint:
         self.identity = spec.model_dump_json(exclude={"api_key_env", "timeout", "retries"})
         self.is_pinned = spec.revision is not None
         self._decoding = {"temperature": 0, "max_tokens": spec.max_tokens}
-        retry = Retry(
-            spec.retries,
-            status_forcelist=_PASSING_FAULTS,
-            allowed_methods=None,
-            backoff_factor=0.5,
-            raise_on_status=False,
-            retry_after_max=_LONGEST_WAIT_SECONDS,
-        )
         self._session = requests.Session()
-        self._session.mount(spec.url, HTTPAdapter(max_retries=retry))
         self._session.auth = self._authorised  # always set, or requests would look in ~/.netrc
 
     def load(self) -> None:
@@ -55,11 +89,15 @@ class Endpoint:
         status, body = self._post(self._request(image, text))
         while status == 400 and self._gives_way(body):
             status, body = self._post(self._request(image, text))
+        if _is_filtered(body):
+            return f"{REFUSED}by a content filter"
         if status != 200:
             raise self._fault(f"answered {status}", body)
         try:
             choice = json.loads(body)["choices"][0]
-            answer, ending = choice["message"].get("content"), choice.get("finish_reason")
+            if (ending := choice.get("finish_reason")) == "content_filter":
+                return f"{REFUSED}by a content filter"
+            answer = choice["message"].get("content")
             if refusal := choice["message"].get("refusal"):
                 return REFUSED + self._scrubbed(refusal.strip())
             if isinstance(answer, list):
@@ -97,6 +135,17 @@ class Endpoint:
         return {"model": spec.model, "messages": [*system, user], **self._decoding}
 
     def _post(self, request: dict[str, object]) -> tuple[int, str]:
+        """Tries again after a fault that may pass, and waits as long as the server asks."""
+        for attempt in range(self._spec.retries):
+            wait = None
+            with suppress(_Broken):
+                status, body, wait = self._post_once(request)
+                if status not in _PASSING_FAULTS or _is_filtered(body):
+                    return status, body
+            time.sleep(min(0.5 * 2**attempt if wait is None else wait, _LONGEST_WAIT_SECONDS))
+        return self._post_once(request)[:2]
+
+    def _post_once(self, request: dict[str, object]) -> tuple[int, str, float | None]:
         spec, body = self._spec, b""
         slow = f"timed out after {spec.timeout:g} s. If it is merely slow, raise `timeout`"
         try:
@@ -110,13 +159,16 @@ class Endpoint:
                 deadline = time.monotonic() + spec.timeout
                 while part := response.raw.read1(2**16, decode_content=True):
                     body += part
-                    if time.monotonic() > deadline or len(body) > _MOST_BYTES:
-                        raise self._fault(slow if len(body) <= _MOST_BYTES else "sent too much")
+                    if len(body) > _MOST_BYTES:
+                        raise self._fault("sent too much")
+                    if time.monotonic() > deadline:
+                        raise self._fault(slow)
         except (requests.RequestException, HTTPError) as error:
-            if "timed out" in str(error):
-                raise self._fault(slow) from None
-            raise self._fault("failed", str(error)) from None
-        return response.status_code, body.decode(errors="replace")
+            is_slow = "timed out" in str(error)
+            fault = self._fault(slow) if is_slow else self._fault("failed", str(error))
+            raise _Broken(str(fault)) from None
+        text = body.decode(errors="replace")
+        return _true_status(response.status_code, text), text, _wait_asked(response.headers)
 
     def _authorised(self, request: Any) -> Any:
         if self._key:
