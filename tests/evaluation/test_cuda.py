@@ -4,19 +4,23 @@ import io
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from robustgate import Decision, Gate, GateError
-from robustgate.core import devices
+from robustgate.core import devices, isolation
 from robustgate.core.errors import blame
 from robustgate.core.isolation import isolated
 from robustgate.envs import gl
 from robustgate.formats.exported.portable import free_program, free_script
+from robustgate.policy.trees import map_tensors, prepare_modules
+from tests.formats.anywhere import loaded, victim
 from tests.project import ROOT
 from tests.toys import WEIGHTS, toy
 
@@ -131,7 +135,54 @@ def exported(kind):
 def test_an_export_follows_its_input_to_another_device(kind, device):
     module = exported(kind)
     assert module(torch.ones(1, 3)).tolist() == [[2, 3, 4, 0, 0, 0]]
-    assert module.to(device)(torch.ones(1, 3, device=device)).device.type == device
+    module.eval = lambda: module  # an exported program has no modes
+    prepare_modules(module, torch.device(device))
+    assert module(torch.ones(1, 3, device=device)).device.type == device
+
+
+class Loose(nn.Module):
+    """None of its tensors is a parameter or a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.shifts = torch.full((3,), 0.5), [torch.ones(3)]
+        self.by_name = {"bias": torch.ones(3)}
+
+    def forward(self, rows):
+        return (rows * self.gain + self.shifts[0] + self.by_name["bias"])[:, :2]
+
+
+class OnPair(nn.Module):
+    def forward(self, pair):
+        return (pair[0] + pair[1]) * torch.tensor([0.1, 0.2, 0.3])
+
+
+class OnDict(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.loose = OnPair(), Loose()
+
+    def forward(self, seen):
+        return self.loose(self.inner((seen["goal"], seen["position"] - torch.ones(3))))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["pickled", "scripted", "traced"])
+def test_tensors_that_are_not_buffers_move_with_the_victim(tmp_path, kind):
+    path, module, seen = tmp_path / "policy.pt", nn.Sequential(Loose()), torch.ones(1, 3)
+    if kind == "traced":
+        module, seen = OnDict(), {"goal": seen, "position": seen}
+        torch.jit.trace(module, (seen,)).save(path)
+    elif kind == "scripted":
+        torch.jit.script(module).save(path)
+    else:
+        torch.save(module, path)
+    sees, stored_as = "dict" if kind == "traced" else "vector", "torchscript"
+    spec = victim("torch_module" if kind == "pickled" else stored_as, path, sees)
+    policy = loaded(spec).controller.victim
+    torch.testing.assert_close(policy.observe(seen, None, None), module(seen))
+    prepare_modules(policy, torch.device("meta"))
+    assert policy.observe(map_tensors(lambda rows: rows.to("meta"), seen), None, None).is_meta
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -164,6 +215,34 @@ assert precision() == after != before
 
 def test_the_newer_tf32_settings_are_kept_and_fingerprinted():
     subprocess.run([sys.executable, "-c", NEWER_TF32], cwd=ROOT, check=True)
+
+
+@pytest.fixture
+def planted_gpu(monkeypatch):
+    """For the settings that a GPU brings. No generator of its own is seeded."""
+    monkeypatch.setattr(devices, "_faults", {0: None})
+    monkeypatch.setattr(isolation, "seeded", nullcontext)
+
+
+def test_float32_is_not_rounded_on_a_gpu_unless_the_team_asks(planted_gpu, monkeypatch):
+    before = devices.precision()
+    with isolated(0):
+        assert "tf32" in before and "tf32" not in devices.precision()
+    assert devices.precision() == before
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(allow_tf32=True))
+    with isolated(0):
+        assert torch.backends.cudnn.allow_tf32
+
+
+def test_attention_takes_no_fused_kernel_on_a_gpu(planted_gpu):
+    def backward_pass():
+        tokens = torch.ones(1, 1, 4, 8, requires_grad=True)
+        return nn.functional.scaled_dot_product_attention(tokens, tokens, tokens).grad_fn.name()
+
+    with isolated(0):
+        assert "Attention" not in backward_pass()
+    assert "Attention" in backward_pass()
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_pictures_are_rendered_on_the_victims_gpu(monkeypatch):

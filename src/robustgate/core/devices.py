@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -83,7 +83,20 @@ def precision() -> list[object]:
         return [torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32]
     cudnn, onednn = backends.cudnn, backends.mkldnn
     parts = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn)  # type: ignore[attr-defined]
-    return [each.fp32_precision for each in parts]
+    return [part.fp32_precision for part in parts]
+
+
+def float32_flags() -> dict[str, bool]:
+    """The cuDNN flags that keep a float32 victim in float32, as it is on the CPU and in ONNX.
+
+    By default torch rounds convolutions and RNNs to TF32. They stay so only for a program that has
+    asked for TF32 in matrix products, or that has used the newer settings.
+    """
+    with suppress(RuntimeError):  # it has used the newer settings
+        backends = torch.backends
+        if gpus_in_use() and backends.cudnn.allow_tf32 and not backends.cuda.matmul.allow_tf32:
+            return {"allow_tf32": False}
+    return {}
 
 
 @contextmanager

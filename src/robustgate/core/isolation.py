@@ -1,16 +1,20 @@
 """Keeps a measurement's numbers independent of the process around it."""
 
 import ctypes
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from robustgate.core.devices import cudnn_set, gpus_in_use
+from robustgate.core.devices import cudnn_set, float32_flags, gpus_in_use
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -24,6 +28,21 @@ def _reuse_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+
+
+@cache
+def _bind_triton_to_its_own_llvm() -> None:
+    """An OpenGL context makes Mesa's LLVM global, and a triton that loads later crashes on it.
+
+    torch's optimisers and torchvision both import triton, so its library is loaded ahead of them.
+    If a team's code has opened a context already, the library is told to prefer its own symbols.
+    """
+    triton = find_spec("triton")
+    for folder in (triton and triton.submodule_search_locations) or ():
+        with suppress(OSError, AttributeError, TypeError):  # another layout or system
+            is_late = hasattr(ctypes.CDLL(None), "LLVMContextCreate")
+            mode = os.RTLD_DEEPBIND if is_late else os.RTLD_LOCAL
+            ctypes.CDLL(str(Path(folder, "_C", "libtriton.so")), mode)
 
 
 _thread_pools = cache(ThreadpoolController)
@@ -48,15 +67,22 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextmanager
 def _repeatable_kernels() -> Iterator[None]:
-    """Some of CUDA's add up in the order in which threads finish. One with no other form warns."""
-    if not gpus_in_use() or torch.are_deterministic_algorithms_enabled():
+    """Some CUDA kernels add up in the order in which threads finish. One with no other form warns.
+
+    The fused attention kernels have a repeatable backward pass, but use it only where all other
+    kernels would raise in place of warning. So attention takes the plain kernel.
+    """
+    was_on = torch.are_deterministic_algorithms_enabled()
+    is_strict = was_on and not torch.is_deterministic_algorithms_warn_only_enabled()
+    if is_strict or not gpus_in_use():
         yield
         return
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch.use_deterministic_algorithms(was_on, warn_only=was_on)
 
 
 @contextmanager
@@ -67,13 +93,14 @@ def isolated(seed: int) -> Iterator[None]:
     """
     threads = torch.get_num_threads()
     _reuse_freed_memory()
+    _bind_triton_to_its_own_llvm()
     torch.set_num_threads(1)
     try:
         with (
             seeded(seed),
             torch.inference_mode(False),
             _thread_pools().limit(limits=1, user_api="blas"),
-            cudnn_set(deterministic=True, benchmark=False),
+            cudnn_set(deterministic=True, benchmark=False, **float32_flags()),
             _repeatable_kernels(),
         ):
             yield

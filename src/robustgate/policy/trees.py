@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 
 from robustgate.core.devices import to_device
 from robustgate.core.errors import GateError
@@ -43,12 +44,26 @@ def take_rows(tree: object, rows: np.ndarray) -> Any:
     return map_tensors(lambda tensor: tensor[to_device(rows, tensor.device)], tree)
 
 
+def _move_attributes(module: nn.Module, device: torch.device) -> None:
+    """`to` moves parameters and buffers, and leaves behind the tensors in plain attributes."""
+
+    def is_elsewhere(leaf: object) -> bool:
+        return isinstance(leaf, Tensor) and leaf.device != device
+
+    for part in module.modules():
+        is_script = isinstance(part, torch.jit.ScriptModule)
+        for name in list(part._concrete_type.get_attributes() if is_script else vars(part)):  # type: ignore[operator,union-attr]
+            value = getattr(part, name)
+            if name not in ("_parameters", "_buffers") and _pytree.tree_any(is_elsewhere, value):
+                setattr(part, name, _pytree.tree_map_only(Tensor, lambda x: x.to(device), value))
+
+
 def prepare_modules(holder: object, device: torch.device) -> None:
     """Evaluation mode and no weight gradients, for a module or the modules that an object holds."""
     held = [holder] if isinstance(holder, nn.Module) else getattr(holder, "__dict__", {}).values()
     for module in held:
         if isinstance(module, nn.Module):
-            module.to(device).eval()
+            _move_attributes(module.to(device).eval(), device)
             speed_up_convolutions(module)
             for parameter in module.parameters():
                 parameter.requires_grad_(False)

@@ -15,16 +15,40 @@ def _constants(block: Any) -> Iterator[Any]:
             yield from _constants(inner)
 
 
+def _first_tensor(graph: Any, value: Any) -> Any:
+    """Adds the nodes that take a tensor out of an input, which may be a dict, list or tuple."""
+    kind = value.type().kind()
+    if "Tensor" not in str(value.type()) or kind == "ClassType":
+        return None
+    if kind == "DictType":
+        return _first_tensor(graph, graph.insert("aten::values", [value]))
+    if kind == "ListType":
+        first = graph.insert("aten::__getitem__", [value, graph.insertConstant(0)])
+        return _first_tensor(graph, first)
+    if kind == "TupleType":
+        types = value.type().elements()
+        parts = graph.insertNode(graph.create("prim::TupleUnpack", [value], len(types))).outputs()
+        return _first_among(graph, [x.setType(y) for x, y in zip(parts, types, strict=True)])
+    return value if kind == "TensorType" else None
+
+
+def _first_among(graph: Any, values: list[Any]) -> Any:
+    plain_first = sorted(values, key=lambda value: value.type().kind() != "TensorType")
+    return next(filter(None, (_first_tensor(graph, value) for value in plain_first)), None)
+
+
 def _free_graph(graph: Any) -> None:
     nodes = list(_constants(graph))
     devices = [x for x in nodes if x.output().type().kind() == "DeviceObjType"]
     tensors = [x for x in nodes if isinstance(x.output().toIValue(), Tensor) and x.t("value").ndim]
-    given = next((x for x in graph.inputs() if x.type().kind() == "TensorType"), None)
-    if given is None:  # it takes a dict, and is loaded on the CPU
-        for node in devices:
-            node.s_("value", "cpu")
-    elif devices or tensors:
-        with graph.insert_point_guard(next(iter(graph.nodes()))):
+    if not (devices or tensors):
+        return
+    with graph.insert_point_guard(next(iter(graph.nodes()))):
+        given = _first_among(graph, list(graph.inputs()))
+        if given is None:  # such as `initial_state`, whose result is moved afterwards
+            for node in devices:
+                node.s_("value", "cpu")
+        else:
             device = graph.insert("prim::device", [given])
             for node in devices:
                 node.output().replaceAllUsesWith(device)
@@ -50,10 +74,5 @@ def free_program(module: fx.GraphModule) -> fx.GraphModule:
         node.args, node.kwargs = fx.node.map_aggregate(
             (node.args, node.kwargs), lambda x: device if isinstance(x, torch.device) else x
         )
-    for part in module.modules():  # constants are plain attributes, which `to` would leave behind
-        for name, value in list(vars(part).items()):
-            if isinstance(value, Tensor):
-                delattr(part, name)
-                part.register_buffer(name, value, persistent=False)
     module.recompile()
     return module
