@@ -30,12 +30,20 @@ episodes: {{min: 32, max: 128}}
 floor: {floor}  # the return that counts as total failure
 worst_return: {worst_return:g}  # lower it if an episode can be worse
 requirements:
+"""
+_BETTER = """\
   # Three quarters of the way from random actions ({random:.4g}) to this checkpoint ({clean:.4g}).
+  - {{check: clean_return, min: {least:.4g}}}
+"""
+_NO_BETTER = """\
+  # This checkpoint ({clean:.4g}) is no better than random actions ({random:.4g}), so it fails this.
+  # Replace the limit with the return that your task needs.
   - {{check: clean_return, min: {least:.4g}}}
 """
 _UNMEASURED = """\
 episodes: {min: 32, max: 128}
 floor: random  # the return that counts as total failure
+# worst_return: -100  # how bad one episode can be. No mean passes until you state it
 requirements:
   # Nothing has been measured yet. Add the return that you expect, as in:
   # - {check: clean_return, min: 200}
@@ -57,16 +65,16 @@ jobs:
   gate:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with: {{lfs: true}}
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with: {{python-version: "3.11"}}
 {renderer}      - run: {install}
       - run: pytest robustness_tests/
       - run: pytest robustness_tests/ --robust-thresholds thresholds/release \
 --robust-reports reports/release
         if: github.event_name != 'pull_request'
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with: {{name: robustness-reports, path: reports}}
 """
@@ -83,9 +91,12 @@ def header(name: str, is_for_release: bool) -> str:
 def requirements(
     is_for_release: bool, *, has_pixels: bool, clean: float, random: float, **sampling: object
 ) -> str:
-    least = random + 0.75 * abs(clean - random)
+    if clean > random:
+        template, least = _BETTER, random + 0.75 * (clean - random)
+    else:
+        template, least = _NO_BETTER, random + (max(0.75 * (random - clean), abs(random) / 4) or 1)
     figures = {"clean": clean, "random": random, "least": least, **sampling}
-    return _THRESHOLDS.format(**figures) + _retention(is_for_release, has_pixels)
+    return (_THRESHOLDS + template).format(**figures) + _retention(is_for_release, has_pixels)
 
 
 def unmeasured(is_for_release: bool, *, has_pixels: bool) -> str:
@@ -108,4 +119,4 @@ def workflow(extras: list[str], *, renders: bool) -> str:
     # A URL with a password in it must not reach a committed file.
     if "vcs_info" in origin and "@" not in origin["url"] and not origin["url"].startswith("file:"):
         install = f"pip install '{package} @ git+{origin['url']}@{origin['vcs_info']['commit_id']}'"
-    return _WORKFLOW.format(install=install, renderer=_RENDERER * renders)
+    return _WORKFLOW.format(install=install, renderer=_RENDERER if renders else "")
