@@ -2,11 +2,14 @@ PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
 READY := .venv/.installed
+NEWEST := .venv-newest
+NEWEST_TESTS := tests/test_newest.py tests/envs/test_robot.py tests/envs/test_vector.py \
+	tests/threats/test_faults.py tests/evaluation/test_cuda.py tests/formats/test_onnx_operators.py
 
 # Without bytecode, each pytest process that a test starts rewrites its plugins' assertions again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gate test test-slow schemas renderer
+.PHONY: gate test test-slow test-newest schemas renderer
 
 gate: $(READY) renderer
 	$(BIN)/pytest robustness_tests/ -n $(WORKERS) $(ARGS)
@@ -20,6 +23,13 @@ test: $(READY) renderer
 
 test-slow: $(READY) renderer
 	$(BIN)/pytest tests -n $(WORKERS) --dist worksteal -m slow $(ARGS)
+
+# What a user gets today: no constraints, and every package upgraded on each run. uv installs it,
+# since torch's default build is several gigabytes.
+test-newest: $(NEWEST)/bin/uv renderer
+	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST) --upgrade \
+		-e '.[dmc,mujoco,onnx]' onnxscript pytest-xdist torchvision
+	$(NEWEST)/bin/pytest $(NEWEST_TESTS) -n $(WORKERS) --dist worksteal $(ARGS)
 
 schemas: $(READY)
 	for kind in thresholds victim results; do $(BIN)/robustgate schema $$kind > schema/$$kind.json; done
@@ -36,3 +46,7 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	$(BIN)/pip install --quiet -c constraints.txt --no-deps stable-worldmodel
 	touch $@
+
+$(NEWEST)/bin/uv:
+	python="$$(scripts/find-python 3.12)" && "$$python" -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet uv
