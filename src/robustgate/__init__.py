@@ -25,6 +25,12 @@ _HOMES = {
     "Victim": "policy.protocol",
 }
 
+# How the plugin, which must not import torch, reaches a `Gate` that a test builds.
+_RUNS: list[Any] = []
+"""The `OwnGates` of each pytest run in this process, the innermost last."""
+_HAS_CANDIDATE = "ROBUSTGATE_RUN_HAS_CANDIDATE"
+"""An environment variable, for the processes that a test starts."""
+
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:

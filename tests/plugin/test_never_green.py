@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from robustgate.report.files import write_reports
+from tests.plugin.test_status import GREEN
 from tests.toys import toy
 
 OWN = "robustness_tests/test_own.py"
@@ -33,7 +35,7 @@ def test_an_empty_thresholds_folder(project):
 )
 def test_a_bad_command_line_replaces_a_green_report(project, arguments, message):
     project.thresholds()
-    project.write("reports/results.json", '{"verdict": "pass"}')
+    write_reports(GREEN, project.folder / "reports")
     outcome = project.run(*arguments)
     assert outcome.is_red
     assert message in outcome.output
@@ -105,7 +107,7 @@ def test_a_numpy_scalar_in_a_report_under_xdist(project):
 )
 def test_a_run_that_is_stopped_midway(project, how, problem):
     project.thresholds(victim=toy(fault="hang", marker=str(project.folder / "resets")))
-    project.write("reports/results.json", '{"verdict": "pass"}')
+    write_reports(GREEN, project.folder / "reports")
     process = project.start()
     while process.is_alive() and not (project.folder / "resets.hanging").exists():
         time.sleep(0.05)

@@ -1,15 +1,13 @@
 """The exit status and the reports agree, and no green report outlives a run."""
 
-import errno
-import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from robustgate.core.errors import GateError
-from robustgate.report.files import ReportsFolder, write_reports
+from robustgate.report.files import LOCK_FILE, ReportsFolder, write_reports
 from robustgate.report.result import Result, Run
 from tests.plugin.test_narrowing import INSTANT
 
@@ -90,7 +88,7 @@ def test_a_second_run_in_the_folder_is_refused(gated):
     assert gated.run().status == 0
 
 
-@pytest.mark.parametrize("obstacle", ["junit.xml", "results.json", ".lock"])
+@pytest.mark.parametrize("obstacle", ["junit.xml", "results.json", LOCK_FILE])
 def test_a_folder_that_cannot_be_written_keeps_nothing_green(tmp_path, obstacle):
     write_reports(GREEN, tmp_path)
     assert len(green_files(tmp_path)) == 4
@@ -101,21 +99,10 @@ def test_a_folder_that_cannot_be_written_keeps_nothing_green(tmp_path, obstacle)
     assert green_files(tmp_path) == []
 
 
-def test_a_disk_that_fills_between_two_reports(tmp_path, monkeypatch):
-    def write_text(path, text, encoding):
-        if "index.html" in path.name:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        path.write_bytes(text.encode())
-
-    monkeypatch.setattr(Path, "write_text", write_text)
-    assert ReportsFolder(tmp_path).publish(GREEN).is_red
-    assert green_files(tmp_path) == []
-    assert "No space" in json.loads((tmp_path / "results.json").read_text())["problems"][0]
-
-
 def test_replays_go_with_the_run_that_they_show(tmp_path):
     write_reports(GREEN, tmp_path)
-    for name in ("cvar_toy.gif", "test_older_toy.gif", "logo.gif"):
-        (tmp_path / name).touch()
+    for name in ("cvar_toy.gif", "test_older_toy.gif", "kept.gif"):
+        Image.new("RGB", (576, 208)).save(tmp_path / name, duration=80, loop=0)
+    Image.new("RGB", (64, 64)).save(tmp_path / "test_flight.gif", duration=80, loop=0)
     ReportsFolder(tmp_path).claim()
-    assert [each.name for each in tmp_path.glob("*.gif")] == ["logo.gif"]
+    assert {path.name for path in tmp_path.glob("*.gif")} == {"kept.gif", "test_flight.gif"}

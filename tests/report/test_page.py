@@ -56,9 +56,33 @@ def test_every_report_has_the_same_sentence(tmp_path, kept):
 
 @pytest.mark.parametrize("verdict", ["fail", "inconclusive", "unreliable", "error"])
 def test_only_a_pass_may_ship(tmp_path, kept, verdict):
+    kept = replace(kept, params={"attack": "noise", "budget": 0.1})
     assert page_of(tmp_path, kept).findtext(".//h1").startswith("May ship")
     other = replace(kept, id="other", verdict=verdict, notes=["why"])
     assert page_of(tmp_path, kept, other).findtext(".//h1").startswith("Do not ship")
+
+
+def test_a_pass_that_asks_for_more_testing_may_not_ship_yet(tmp_path, kept):
+    noisy = replace(kept, id="noisy", params={"attack": "noise", "budget": 0.1})
+    screen = replace(noisy, check="acpc_screen", details={})
+    unthreatened = replace(noisy, id="tail", check="cvar", params={"attack": None})
+    indebted = replace(noisy, details={"owed": ["Measure it again."]})
+    for results, debt in [
+        ((kept, noisy), "only greedy attacks"),
+        ((screen, unthreatened), "only a screen"),
+        ((indebted,), "Measure it again."),
+    ]:
+        page = page_of(tmp_path, *results)
+        assert page.findtext(".//h1").startswith("Not cleared yet")
+        assert page.findtext(".//h2") == "Still owed"
+        for name in ("index.html", "summary.md", "junit.xml", "results.json"):
+            text = (tmp_path / name).read_text()
+            assert debt in text and "May ship" not in text
+    training = {"adversary": "a", "score": "return", "clean": 1, "steps": [1], "scores": [1]}
+    training |= {"kept": 1, "mover": "fgsm", "stopped": "it stalled"}
+    planned = replace(kept, id="planned", details=kept.details | {"training": [training]})
+    assert page_of(tmp_path, kept, planned).findtext(".//h1").startswith("May ship")
+    assert "**May ship.**" in (tmp_path / "summary.md").read_text()
 
 
 def test_a_partial_run_may_not_ship(tmp_path, kept):

@@ -84,7 +84,7 @@ def test_the_page_and_the_summary(reported):
     page = html.parse(reported / "reports/index.html")
     assert page.findtext(".//h1") == "Do not ship: toy"
     assert [each.text for each in page.findall(".//h2")] == [
-        *("What broke", "The closest passes", "toy: 3 of 4 passed", "Notes"),
+        *("What broke", "Still owed", "The closest passes", "toy: 3 of 4 passed", "Notes"),
         *("Objective by temporal mode", "Retention against budget"),
         *("Defenses", "ACPC screens", "Words used here", "Provenance"),
     ]

@@ -1,23 +1,26 @@
 """The Python API: the `gate` fixture, and the same object in a notebook."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partialmethod
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 
+import robustgate
 from robustgate.api.session import Session
-from robustgate.api.thresholds import read_thresholds, thresholds_from
+from robustgate.api.thresholds import Thresholds, read_thresholds, thresholds_from
 from robustgate.checks.base import CHECKS
 from robustgate.checks.cases import Case, expand
 from robustgate.config.document import Document
 from robustgate.core.errors import GateError, RequirementNotMet
 from robustgate.core.registry import canonical
+from robustgate.core.secrets import hidden
 from robustgate.report.result import Result
-from robustgate.report.text import described, message
+from robustgate.report.text import described
 
 
 class Measurement:
@@ -55,7 +58,7 @@ class Measurement:
                 raise GateError("measure() takes one case and no bound; use require() for those")
         result = self._gate._judge(case)
         if result.verdict == "error":
-            raise GateError(result.notes[0])
+            raise GateError(hidden(result.notes[0]))
         return result
 
 
@@ -67,27 +70,65 @@ def _margin(result: Result) -> float:
 class Gate:
     """Checks one victim. Each check's keyword arguments are its keys in a thresholds file."""
 
+    _candidate: str | Literal[False] | None = False
+    """False also for the fixture, whose session has its candidate already."""
+
     def __init__(
         self,
         victim: str | PathLike[str] | Mapping[str, Any],
         *,
         device: str | torch.device = "auto",
+        candidate: str | Literal[False] | None = None,
         **sampling: Any,
     ) -> None:
         """`victim` is a victim file or the same mapping. `sampling` takes the keys that a
         thresholds file has beside it, such as seed, episodes, floor and worst_return.
+
+        In a gate run, `candidate` names the thresholds file whose candidate this victim takes, if
+        that cannot be told from the victim. False marks a reference or a control, which keeps its
+        checkpoint and stays out of the reports.
         """
         source = Path(victim) if isinstance(victim, str | PathLike) else victim
-        thresholds = thresholds_from(source, sampling)
-        self._attach(Session(thresholds, str(device)), thresholds.cases)
+        self._build(thresholds_from(source, sampling), str(device), candidate)
 
     @classmethod
     def from_thresholds(
-        cls, path: str | PathLike[str], *, device: str | torch.device = "auto"
+        cls,
+        path: str | PathLike[str],
+        *,
+        device: str | torch.device = "auto",
+        candidate: str | Literal[False] | None = None,
     ) -> Self:
         """The victim, the sampling and the requirements of a thresholds file."""
-        thresholds = read_thresholds(Path(path))
-        return cls._on(Session(thresholds, str(device)), thresholds.cases)
+        gate = cls.__new__(cls)
+        gate._build(read_thresholds(Path(path)), str(device), candidate)
+        return gate
+
+    def _build(
+        self, thresholds: Thresholds, device: str, candidate: str | Literal[False] | None
+    ) -> None:
+        if not (candidate is None or candidate is False or isinstance(candidate, str)):
+            raise GateError(
+                f"candidate: expected a thresholds file's name or False, not {candidate}"
+            )
+        self._attach(Session(thresholds, device), thresholds.cases)
+        self._as_written, self._device, self._candidate = thresholds, device, candidate
+
+    def _face(self, thresholds: Thresholds) -> None:
+        if thresholds is not self._session.thresholds:
+            self._session, self._lent = Session(thresholds, self._device), None
+
+    def _join_run(self) -> None:
+        if self._candidate is False:
+            return
+        if robustgate._RUNS and robustgate._RUNS[-1].process == os.getpid():
+            robustgate._RUNS[-1].adopt(self)
+        elif robustgate._HAS_CANDIDATE in os.environ:
+            raise GateError(
+                "--robust-checkpoint cannot reach a Gate in a process that a test has started. "
+                "Use the Gate in the test itself, or write `Gate(..., candidate=False)` if it is "
+                "a reference that must keep its checkpoint."
+            )
 
     @classmethod
     def _on(
@@ -152,9 +193,9 @@ class Gate:
         self._measurements.append(Measurement(self, {**settings, "check": check}))
         return self._measurements[-1]
 
-    def _forgotten(self) -> list[str]:
-        """The checks that were set up and never run."""
-        return [each._settings["check"] for each in self._measurements if not each._used]
+    def _forgotten(self, start: int) -> list[str]:
+        """The checks that were set up and never run, from the one with this index on."""
+        return [check._settings["check"] for check in self._measurements[start:] if not check._used]
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -163,6 +204,7 @@ class Gate:
         """
         self._calls_in_progress += 1
         try:
+            self._join_run()
             with torch.inference_mode(False):
                 yield
         except BaseException as error:
@@ -186,7 +228,7 @@ class Gate:
         red = [result for result in results if not result.passed]
         if red:
             only_errors = all(result.verdict == "error" for result in red)
-            raise (GateError if only_errors else RequirementNotMet)("\n\n".join(map(message, red)))
+            raise (GateError if only_errors else RequirementNotMet)("\n\n".join(map(str, red)))
         return results
 
 

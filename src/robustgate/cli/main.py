@@ -21,6 +21,8 @@ from robustgate.cli import (
     validate,
 )
 from robustgate.core.errors import GateError
+from robustgate.core.output import as_lines
+from robustgate.core.secrets import hidden
 
 _COMMANDS = (
     *(init, doctor, validate, list, schema),
@@ -41,5 +43,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return parsed.run(parsed)
     except (GateError, OSError) as error:
-        print(f"robustgate: {error}", file=sys.stderr)
+        print(as_lines(hidden(f"robustgate: {error}")), file=sys.stderr)
         return 1

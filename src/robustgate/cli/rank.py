@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from robustgate.core.errors import GateError, shown
+from robustgate.core.output import one_line, require_ours, withdraw, write_whole
+from robustgate.core.secrets import hidden
 
 if TYPE_CHECKING:
     from robustgate.api.thresholds import Thresholds
@@ -36,8 +38,9 @@ def run(arguments: Namespace) -> int:
     from robustgate.tools.ranking.discovery import find_checkpoints
 
     folder = arguments.out or Path("reports", "rankings", arguments.thresholds.stem)
-    for suffix in ("csv", "json", "png"):  # a run that ends early must leave no earlier pass
-        (folder / f"ranking.{suffix}").unlink(missing_ok=True)
+    files = [folder / f"ranking.{suffix}" for suffix in ("csv", "json", "png")]
+    withdraw(files)  # a run that ends early must leave no earlier pass
+    require_ours(files)
     thresholds = read_thresholds(arguments.thresholds)
     episodes = (
         thresholds.sampling.episodes.min if arguments.episodes is None else arguments.episodes
@@ -54,19 +57,19 @@ def run(arguments: Namespace) -> int:
     from robustgate.core.devices import choose_device
     from robustgate.tools.ranking.chart import draw
     from robustgate.tools.ranking.table import lines_of, rows_of
-    from robustgate.tools.sweep.output import write_table
+    from robustgate.tools.sweep.output import as_tables
 
     choose_device(arguments.device)  # or every checkpoint would be blamed for it
     ranking = _race(thresholds, arguments, folder).run(checkpoints, episodes, arguments.confirm)
-    print("\n".join(lines_of(ranking)))
-    write_table(folder / "ranking", rows_of(ranking))
-    draw(ranking, folder / "ranking.png")
+    print(*map(one_line, hidden(list(lines_of(ranking)))), sep="\n")
+    tables = as_tables(folder / "ranking", rows_of(ranking))
+    write_whole(tables | {folder / "ranking.png": draw(ranking)})
     print(f"wrote ranking.csv, ranking.json and ranking.png to {folder}")
     return 0 if ranking.is_green else 1
 
 
 def _announce(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(one_line(text), file=sys.stderr, flush=True)
 
 
 def _race(thresholds: "Thresholds", arguments: Namespace, folder: Path) -> "Race":

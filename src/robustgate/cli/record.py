@@ -1,9 +1,11 @@
 """Record a victim's clean episodes as a log for the ACPC screen."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from robustgate.core.errors import GateError
+from robustgate.core.output import replacing
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,11 +21,13 @@ def run(arguments: Namespace) -> int:
     from robustgate.checks.screen.recording import record
 
     path = arguments.out or arguments.victim.with_name("log.npz")
-    if path.exists():
+    if path.suffix.lower() != ".npz":
+        raise GateError(f"--out must end in .npz, the format of a log, and {path.name} does not")
+    if os.path.lexists(path):
         raise GateError(f"{path} exists; remove it, or name another file with --out")
     sampling = {"episodes": arguments.episodes, "seed": arguments.seed}
     runner = Gate(arguments.victim, device=arguments.device, **sampling)._session.runner
-    path.parent.mkdir(parents=True, exist_ok=True)
-    record(runner, arguments.episodes, path)
+    with replacing(path) as draft:
+        record(runner, arguments.episodes, draft)
     print(f"wrote {arguments.episodes} episodes to {path}")
     return 0

@@ -1,11 +1,17 @@
 """Rerun a check's worst episode, and write a GIF of what it received or a video of it."""
 
 import math
-import re
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from robustgate.core.errors import GateError, unknown
+from robustgate.core.output import one_line, require_ours, write_whole
+from robustgate.core.secrets import HIDDEN, restored
+
+if TYPE_CHECKING:
+    from robustgate.report.result import Result, Run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,14 +21,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--out",
         type=Path,
         metavar="FILE",
-        help="a .webm is a video of the simulator; default: a GIF in the reports folder",
+        help="a .gif, or a .webm to film the simulator; default: a GIF in the reports folder",
     )
 
 
 def run(arguments: Namespace) -> int:
+    from robustgate.report.files import replay_path
     from robustgate.report.reading import read_run
 
-    results = {each.id: each for each in read_run(arguments.reports).results}
+    if arguments.out and arguments.out.suffix.lower() not in (".gif", ".webm"):
+        raise GateError(f"--out must end in .gif or .webm, and {arguments.out.name} does not")
+    stored = read_run(arguments.reports)
+    results = {result.id: result for result in stored.results}
     names = [arguments.id] if arguments.id in results else [x for x in results if arguments.id in x]
     if len(names) > 1:
         raise GateError(f"'{arguments.id}' is part of several ids: {', '.join(names)}")
@@ -32,31 +42,31 @@ def run(arguments: Namespace) -> int:
     episode, given = result.details.get("worst_episode"), result.provenance
     if episode is None:
         raise GateError(f"{result.id} ran no closed-loop episode to replay")
+    path = arguments.out or replay_path(arguments.reports, result.id)
+    require_ours([path])
 
     from robustgate.api.gate import Gate
     from robustgate.api.illustration import focus_of
     from robustgate.evaluation.film.video import as_webm, film
-    from robustgate.evaluation.pictures import write_gif
+    from robustgate.evaluation.pictures import as_gif
     from robustgate.evaluation.replay import replay
 
     sampling = {key: given[key] for key in ("seed", "episodes")}
     device = "auto" if given["device"].startswith("cuda") else "cpu"
-    runner = Gate(given["victim"], device=device, **sampling)._session.runner
+    runner = Gate(_victim_of(result, stored), device=device, **sampling)._session.runner
     if changed := [
         key for key, each in given["sha256"].items() if runner.loaded.hashes.get(key) != each
     ]:
         raise GateError(f"the victim's {' and '.join(changed)} changed since that run")
-    path = arguments.out or arguments.reports / (
-        re.sub(r"[^\w.-]+", "_", result.id).strip("_") + ".gif"
-    )
     if path.suffix.lower() == ".webm":
         focus = focus_of(result, runner.loaded.environment.simulator)
         again = replay(runner, episode, filmed=True, signal=focus.signal)
-        path.write_bytes(as_webm(film(again, focus).frames))
+        write_whole({path: as_webm(film(again, focus).frames)})
     else:
         again = replay(runner, episode)
-        write_gif(again, path)
-    print(f"{episode['label']}, episode seed {episode['seed']}: return {again.attacked.total:.6g}")
+        write_whole({path: as_gif(again)})
+    label = one_line(episode["label"])
+    print(f"{label}, episode seed {episode['seed']}: return {again.attacked.total:.6g}")
     print(f"clean: {again.clean.total:.6g}\nwrote {path}")
     if not math.isclose(again.attacked.total, episode["return"], rel_tol=1e-6, abs_tol=1e-9):
         raise GateError(
@@ -64,3 +74,26 @@ def run(arguments: Namespace) -> int:
             "The code, libraries or machine differ, or the environment ignores its seed."
         )
     return 0
+
+
+def _victim_of(result: "Result", stored: "Run") -> dict[str, Any]:
+    """Return the victim as it was judged. A report holds no secret, so those come from its YAML."""
+    from robustgate.api.thresholds import find_thresholds, read_thresholds
+    from robustgate.report.result import plain
+
+    victim = result.provenance["victim"]
+    places = [result.source.rpartition(":")[0], *stored.provenance.get("thresholds", ())]
+    for place in filter(None, [*places, "thresholds"]) if HIDDEN in str(victim) else ():
+        with suppress(GateError):
+            for file in (x for x in find_thresholds(Path(place)) if x.stem == result.victim):
+                thresholds = read_thresholds(file)
+                own = [
+                    thresholds.victim_of(x) for x in thresholds.cases if x.source == result.source
+                ]
+                victim = restored(victim, plain([*own, thresholds.victim][0].model_dump()))
+    if HIDDEN in str([victim, result.details["worst_episode"]["condition"]]):
+        raise GateError(
+            f"the report hides a secret among the settings of {result.id}, and no thresholds file "
+            f"named {result.victim} gives it. Run this from the folder that the gate ran in."
+        )
+    return victim

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from robustgate.report.files import ReportsFolder, add_to_job_summary
     from robustgate.report.reading import merged, read_run
-    from robustgate.report.text import closing, listing
+    from robustgate.report.text import answer, closing, listing
 
     runs, problems = {}, []
     for number, folder in enumerate(arguments.folders, 1):
@@ -29,5 +29,7 @@ def run(arguments: Namespace) -> int:
     finally:
         reports.release()
     add_to_job_summary(whole)
-    print("\n".join([*(line for line, _ in listing(whole.results)), *closing(whole)]))
+    *remarks, verdict = closing(whole)
+    results = [line for line, _ in listing(whole.results)]
+    print(*results, *remarks, ". ".join(answer(whole)), verdict, sep="\n")
     return int(whole.verdict != "pass")

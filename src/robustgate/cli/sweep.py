@@ -8,6 +8,9 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from pathlib import Path
 
+from robustgate.core.output import one_line, require_ours
+from robustgate.core.secrets import hidden
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path)
@@ -24,10 +27,12 @@ def run(arguments: Namespace) -> int:
 
     victims = read_sweep(arguments.file)  # before torch is imported, so that a typo shows at once
 
+    from robustgate.tools.sweep.output import sweep_files
     from robustgate.tools.sweep.run import Sweep
     from robustgate.tools.sweep_summary import summary_lines
 
     folder = arguments.out or Path("reports", "sweeps", arguments.file.stem)
+    require_ours(sweep_files(folder, victims))
     sweep = Sweep(victims, folder, arguments.device, arguments.ray, [arguments.file])
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -39,7 +44,7 @@ def run(arguments: Namespace) -> int:
     for line in summary_lines(json.loads((folder / "summary.json").read_bytes())):
         print(line)
     for problem in dict.fromkeys(sweep.problems):
-        print(f"robustgate: {problem}", file=sys.stderr)
+        print(one_line(hidden(f"robustgate: {problem}")), file=sys.stderr)
     print(f"wrote episodes, summary and plots to {folder}")
     if sweep.left:
         print(f"unfinished: {sweep.left} conditions are left. Run the command again to resume.")

@@ -5,6 +5,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from robustgate.core.errors import GateError
+from robustgate.core.output import as_lines, one_line
+from robustgate.core.secrets import hidden
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +28,7 @@ def run(arguments: Namespace) -> int:
             thresholds = read_thresholds(file)
             require_runnable(thresholds)
             require_showable(thresholds)
-            print(f"{shown(file)}: {describe_work(thresholds)}", flush=True)
+            print(as_lines(f"{one_line(shown(file))}: {describe_work(thresholds)}"), flush=True)
             if arguments.probe:
                 from robustgate.tools.probe import probe
 
@@ -34,5 +36,5 @@ def run(arguments: Namespace) -> int:
         except GateError as error:
             faults.append(str(error))
     for fault in faults:
-        print(fault, file=sys.stderr)
+        print(as_lines(hidden(fault)), file=sys.stderr)
     return int(bool(faults))

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from robustgate.config.base import KeyFault, as_yaml_gives
 from robustgate.core.errors import GateError, located, shown
 from robustgate.core.registry import canonical
+from robustgate.core.secrets import remember
 
 Location = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)
@@ -41,6 +42,9 @@ class Document:
     data: Any
     path: Path | None = None
     lines: Mapping[Location, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        remember(self.data)
 
     def where(self, location: Location = ()) -> str:
         """`file:line` of the location, or of the nearest enclosing one that the file has."""

@@ -1,7 +1,6 @@
 """A replay as an animation, and as one still picture for the report."""
 
 import io
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -66,8 +65,9 @@ def _length(replay: Replay) -> int:
     return max(len(replay.clean.clean), len(replay.attacked.clean))
 
 
-def write_gif(replay: Replay, path: Path) -> None:
-    painter, frames = _Painter(replay), []
+def as_gif(replay: Replay) -> bytes:
+    """`core.output` knows a replay by its size in pixels."""
+    painter, frames, file = _Painter(replay), [], io.BytesIO()
     for step in np.unique(np.linspace(0, _length(replay) - 1, _MOST_FRAMES).astype(int)):
         frame = Image.new("RGB", (3 * _PANEL, _PANEL + _CAPTION), "white")
         parts = zip(painter.panels(step, _PANEL), painter.captions(step), strict=True)
@@ -75,7 +75,8 @@ def write_gif(replay: Replay, path: Path) -> None:
             frame.paste(panel, (column * _PANEL, _CAPTION))
             ImageDraw.Draw(frame).text((column * _PANEL + 3, 2), caption, "black")
         frames.append(frame)
-    frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=80, loop=0)
+    frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=80, loop=0)
+    return file.getvalue()
 
 
 def still(replay: Replay) -> bytes:

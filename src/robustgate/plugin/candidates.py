@@ -5,7 +5,7 @@ from pathlib import Path
 
 from robustgate.api.thresholds import Thresholds
 from robustgate.config.base import path_from
-from robustgate.core.errors import GateError, shown, unknown
+from robustgate.core.errors import GateError, located, shown, unknown
 from robustgate.plugin.options import Options
 
 
@@ -37,6 +37,32 @@ def with_candidates(
         )
         notes.append(f"{names}: judged on {what}")
     return [x.with_checkpoint(path) if (path := faced[x.name]) else x for x in loaded], notes
+
+
+def for_own_gate(
+    thresholds: Thresholds,
+    name: str | None,
+    loaded: Sequence[Thresholds],
+    candidates: Mapping[str, Path],
+) -> Thresholds:
+    """Give its candidate to the victim of a `Gate` that a test built, or to the one it names."""
+    by_name = {file.name: file for file in loaded}
+    if name is not None and name not in by_name:
+        raise GateError(f"candidate: {unknown('victim', name, by_name)}")
+    named = [file for file in loaded if file.name in candidates]
+    if path := _candidate_of(by_name[name] if name else thresholds, named, candidates):
+        return thresholds.with_checkpoint(path)
+    weights = _weights(thresholds)
+    is_known = any(file.victim_source == thresholds.victim_source for file in loaded)
+    if name or is_known or (weights and weights in {*map(_weights, loaded), *candidates.values()}):
+        return thresholds
+    first = next(iter(candidates))
+    problem = (
+        f"cannot tell whether the candidate for {first} is meant for this Gate, whose victim no "
+        f'thresholds file has. If it is, write `Gate(..., candidate="{first}")`. For a reference '
+        "that keeps its checkpoint, write `Gate(..., candidate=False)`."
+    )
+    raise GateError(located(thresholds.victim_source, problem))
 
 
 def _candidate_of(

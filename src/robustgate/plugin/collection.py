@@ -13,7 +13,8 @@ from robustgate.checks.base import CHECKS
 from robustgate.checks.cases import Case
 from robustgate.config.base import as_list
 from robustgate.core.errors import GateError, unknown
-from robustgate.plugin.candidates import read_candidates, with_candidates
+from robustgate.core.output import one_line
+from robustgate.plugin.candidates import for_own_gate, read_candidates, with_candidates
 from robustgate.plugin.options import Options
 
 _ARGUMENTS = ("victim", "others")
@@ -64,7 +65,7 @@ class FaultItem(pytest.Item):
 
     @classmethod
     def of(cls, session: pytest.Session, fault: Fault, number: int) -> "FaultItem":
-        name = f"configuration[{number}-{fault.subject}]"
+        name = one_line(f"configuration[{number}-{fault.subject}]")
         item = cls.from_parent(session, name=name, nodeid=f"robustgate::{name}")
         item.fault = fault
         return item
@@ -84,7 +85,8 @@ class Catalogue:
         self.faults: list[Fault] = []
         self.notes: list[str] = []
         self.files = self._files()
-        loaded = self._with_candidates(self._read())
+        self._as_written, self._candidates = self._read(), dict[str, Path]()
+        loaded = self._with_candidates(self._as_written)
         self.refusals = {each.name: why for each in loaded if (why := _refusal(each))}
         """By victim: why it can run no episode, so that none of its tests tries."""
         self._victims = _labelled([(each.name, each, None) for each in loaded])
@@ -134,7 +136,19 @@ class Catalogue:
         except GateError as error:
             self.faults.append(Fault("checkpoint", f"--robust-checkpoint: {error}"))
             return []
+        self._candidates = candidates
         return loaded
+
+    def with_candidate(self, thresholds: Thresholds, name: str | None) -> Thresholds:
+        """For a `Gate` that a test built, in a run that was given a candidate."""
+        if not self._candidates:
+            raise GateError("--robust-checkpoint was refused, so this Gate has nothing to judge")
+        return for_own_gate(thresholds, name, self._as_written, self._candidates)
+
+    def name_of(self, thresholds: Thresholds) -> str:
+        """Return what the reports call the victim of a `Gate` that a test built."""
+        names = [x.name for x in self._as_written if x.victim == thresholds.victim]
+        return names[0] if names and thresholds.name not in names else thresholds.name
 
     def targets_for(self, test: pytest.Item) -> list[Target]:
         markers = list(test.iter_markers("robust"))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from robustgate.plugin.options import add_options, asks_for_gate
+from robustgate.plugin.own_gates import OwnGates
 from robustgate.plugin.recorder import RunRecorder
 from robustgate.plugin.selection import Survey
 
@@ -19,6 +20,7 @@ TARGET_FIXTURE = "_robust_target"
 
 _WORKER = pytest.StashKey["Worker"]()
 _RECORDER = pytest.StashKey[RunRecorder]()
+_OWN_GATES = pytest.StashKey[OwnGates]()
 _SURVEY = pytest.StashKey[Survey]()
 
 
@@ -26,9 +28,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser)
 
 
+def _own_gates(config: pytest.Config) -> OwnGates:
+    if _OWN_GATES not in config.stash:
+        config.stash[_OWN_GATES] = OwnGates(config, config.known_args_namespace)
+    return config.stash[_OWN_GATES]
+
+
 def _recorder(config: pytest.Config) -> RunRecorder:
     if _RECORDER not in config.stash:
-        config.stash[_RECORDER] = RunRecorder(config)
+        config.stash[_RECORDER] = RunRecorder(config, _own_gates(config).outbox)
     return config.stash[_RECORDER]
 
 
@@ -36,6 +44,7 @@ def _recorder(config: pytest.Config) -> RunRecorder:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
     """A broken conftest.py or a mistyped option ends the run before any later hook."""
     arguments = early_config.known_args_namespace
+    _own_gates(early_config)  # a conftest.py may use a Gate as it is imported
     if "PYTEST_XDIST_WORKER" in os.environ or not asks_for_gate(early_config, arguments):
         return (yield)
     _recorder(early_config).begin(arguments)
@@ -71,6 +80,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_recorder(config), "robustgate-recorder")
+    config.pluginmanager.register(_own_gates(config), "robustgate-own-gates")
     config.stash[_SURVEY] = Survey()
     config.pluginmanager.register(config.stash[_SURVEY], "robustgate-survey")
 
@@ -80,7 +90,9 @@ def _worker(config: pytest.Config) -> "Worker":
         from robustgate.plugin.worker import Worker
 
         recorder = config.stash.get(_RECORDER, None)
-        config.stash[_WORKER] = Worker(config, recorder, config.stash[_SURVEY])
+        own_gates = _own_gates(config)
+        own_gates.worker = Worker(config, recorder, config.stash[_SURVEY], own_gates)
+        config.stash[_WORKER] = own_gates.worker
         config.pluginmanager.register(config.stash[_WORKER], "robustgate-worker")
     return config.stash[_WORKER]
 

@@ -6,9 +6,8 @@ ini file or a conftest.py hides would never be checked by anyone, and makes it r
 
 import inspect
 import os
-import re
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -21,7 +20,6 @@ from robustgate.plugin.options import GATE_FOLDER, GATE_TEST, typed_arguments
 from robustgate.plugin.selection import Survey, place_of
 
 _BY_NAME = ("keyword", "markexpr", "deselect", "stepwise", "stepwise_skip", "stepwise_reset", "lf")
-_OWN_GATE = re.compile(rb"\bGate(\(|\.from_thresholds)")
 _MOST_NAMED = 5
 
 
@@ -33,12 +31,18 @@ class Narrowing:
 
 
 def narrowing(
-    config: pytest.Config, survey: Survey, catalogue: Catalogue, selected: Sequence[pytest.Item]
+    config: pytest.Config,
+    survey: Survey,
+    catalogue: Catalogue,
+    selected: Sequence[pytest.Item],
+    uses_own_gate: Callable[[pytest.Item], bool],
 ) -> Narrowing:
     typed, kept = typed_arguments(config), {*map(place_of, selected), *survey.spare}
     items = [each for each in survey.found.values() if isinstance(each, pytest.Item)]
     tests = [each for each in items if target_of(each) not in (None, NOTHING)]
     dropped = [each for each in tests if place_of(each) not in kept]
+    unselected = (item for item in items if place_of(item) not in kept and not target_of(item))
+    dropped += filter(uses_own_gate, unselected)
     claimed, judged = set(map(target_of, tests)), set(map(target_of, selected))
     unclaimed = [each for each in catalogue.requirements if each not in claimed]
     files = _unopened_files(config, survey, [each.path for each in items if target_of(each)])
@@ -62,11 +66,6 @@ def narrowing(
     names += [each.nodeid for each in dropped]
     more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
     notes = [f"left out: {', '.join(names[:_MOST_NAMED])}{more}"] * bool(names)
-    if catalogue.notes:  # there is a candidate
-        own = [x for x in {each.path for each in selected} if _OWN_GATE.search(x.read_bytes())]
-        notes += [
-            f"{shown(x)} builds a Gate of its own, which gets no candidate" for x in sorted(own)
-        ]
     return Narrowing(len(names) + len(unclaimed) * by_path, faults, notes)
 
 

@@ -4,11 +4,14 @@ import os
 import re
 import shlex
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import pytest
+
+from robustgate.core.secrets import remember, remember_foreign
 
 GATE_FOLDER = "robustness_tests"
 GATE_TEST = re.compile(r"^\s*(@pytest\.mark\.robust\b|def test\w*\([^)]*\bgate\b)", re.M)
@@ -115,6 +118,20 @@ def typed_arguments(config: pytest.Config) -> Namespace:
     """The options of this one run, without the standing ones of the ini file's `addopts`."""
     words = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *config.invocation_params.args]
     return config._parser.parse_known_args(words)
+
+
+def remember_secrets(config: pytest.Config) -> None:
+    """Learn those of the command line, `PYTEST_ADDOPTS`, the ini file and `-o`."""
+    options = vars(config.option)
+    remember(options)
+    overrides = dict(text.partition("=")[::2] for text in options.get("override_ini") or ())
+    for name in config._parser._inidict:
+        with suppress(TypeError, ValueError, pytest.UsageError):  # its own plugin reports that
+            remember({name: config.getini(name)})
+    ours = ("robust_", "file_or_dir", "keyword", "markexpr", "deselect")
+    remember_foreign(
+        {x: value for x, value in (options | overrides).items() if not x.startswith(ours)}
+    )
 
 
 def only_looks(config: pytest.Config) -> bool:

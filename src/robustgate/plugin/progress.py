@@ -7,6 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from robustgate.core.output import one_line
+from robustgate.core.secrets import hidden
+
 _PERIOD_SECONDS = 15.0
 
 
@@ -20,7 +23,7 @@ class Reporter:
 
     def doing(self, activity: str) -> None:
         with suppress(OSError):
-            self._file.write_text(f"{self._test}: {activity}", encoding="utf-8")
+            self._file.write_text(one_line(f"{self._test}: {activity}"), encoding="utf-8")
 
     def end(self) -> None:
         self._file.unlink(missing_ok=True)
@@ -39,7 +42,7 @@ class Printer:
         while not self._stopped.wait(_PERIOD_SECONDS):
             with suppress(OSError):
                 files = sorted(self._scratch.glob("progress-*.txt"))
-                activities = [file.read_text(encoding="utf-8") for file in files]
+                activities = hidden([file.read_text(encoding="utf-8") for file in files])
                 prefix = f"robustgate {time.monotonic() - started:.0f} s, {self._count()}"
                 lines = "".join(f"\n{prefix}; {activity}" for activity in activities if activity)
                 os.write(self._descriptor, f"{lines} ".encode() if lines else b"")

@@ -17,8 +17,16 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from robustgate.core.errors import GateError
+from robustgate.core.output import is_ours, one_line
 from robustgate.plugin.exits import ExitGuard
-from robustgate.plugin.options import GATE_FOLDER, GATE_TEST, Options, asks_for_gate, only_looks
+from robustgate.plugin.options import (
+    GATE_FOLDER,
+    GATE_TEST,
+    Options,
+    asks_for_gate,
+    only_looks,
+    remember_secrets,
+)
 from robustgate.plugin.progress import Printer
 
 if TYPE_CHECKING:
@@ -26,14 +34,15 @@ if TYPE_CHECKING:
     from robustgate.report.result import Result, Run
 
 PLAN_FILE = "plan.json"
-LATE_FILE = "late.txt"
 SCRATCH_KEY = "robustgate_scratch"
 RESULTS_ATTRIBUTE = "robustgate_results"
 
 
 class RunRecorder:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self, config: pytest.Config, outbox: dict[str, list[str]]) -> None:
+        self._config, self._outboxes = config, [outbox]
+        self._passed_over: Path | None = None
+        """The reports folder of a run that executes no test."""
         self.scratch = Path(tempfile.gettempdir()) / f"robustgate-{os.urandom(12).hex()}"
         self._stderr = os.dup(2)
         config.add_cleanup(self._clean_up)
@@ -64,18 +73,22 @@ class RunRecorder:
         """Replace earlier reports with red ones, which stay if this process is killed."""
         arguments, junit = arguments or self._config.option, None
         folder = Options.of(self._config, arguments).reports  # which a conftest.py may change
-        if folder == self._folder or only_looks(self._config):
+        if only_looks(self._config):
+            self._passed_over = folder
+        if folder in (self._folder, self._passed_over):
             return
         from robustgate.report.files import ReportsFolder
 
         if written := getattr(arguments, "xmlpath", None):
             here = self._config.invocation_params.dir
             junit = here / os.path.expanduser(os.path.expandvars(written))
-        reports = ReportsFolder(folder, junit)
+        reports = ReportsFolder(
+            folder, junit, "--robust-reports or `robust_reports` in the ini file"
+        )
         try:
             reports.claim()
         except GateError as error:
-            raise pytest.UsageError(f"robustgate: {error}") from None
+            raise pytest.UsageError(one_line(f"robustgate: {error}")) from None
         if self._reports:
             self._reports.release()
         else:
@@ -103,13 +116,15 @@ class RunRecorder:
         self._planned, self._left_out = plan["tests"], plan["left_out"]
         self._shard, self._notes = plan["shard"], plan["notes"]
         self._printer = self._printer or Printer(
-            self.scratch, self._stderr, lambda: f"{len(self._arrived)}/{len(self._planned)} done"
+            self.scratch,
+            self._stderr,
+            lambda: f"{len(self._arrived.keys() & self._planned)}/{len(self._planned)} done",
         )
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         refusals = (note for test in self._planned.values() for note in test["notes"])
         for refusal in dict.fromkeys(refusals):
             if terminal:
-                terminal.write_line(f"robustgate: {refusal}", red=True)
+                terminal.write_line(one_line(f"robustgate: {refusal}"), red=True)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed:
@@ -128,16 +143,18 @@ class RunRecorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, RESULTS_ATTRIBUTE):
-            results = json.loads(getattr(report, RESULTS_ATTRIBUTE))
-            known = {each["id"]: each for each in self._arrived.get(report.nodeid, ())}
-            red = {name: each for name, each in known.items() if each["verdict"] != "pass"}
-            # However often and wherever a test is run again, what was red stays red.
-            latest = known | {each["id"]: each for each in results} | red
-            self._arrived[report.nodeid] = list(latest.values())
+            self._receive(report.nodeid, json.loads(getattr(report, RESULTS_ATTRIBUTE)))
         elif report.failed and report.nodeid in self._planned:
             self._crashed.add(report.nodeid)
         elif report.failed:
             self._problems.append(f"{report.nodeid} failed")
+
+    def _receive(self, test: str, results: list[dict[str, Any]]) -> None:
+        """However often and wherever a test is run again, what was red stays red."""
+        known = {result["id"]: result for result in self._arrived.get(test, ())}
+        red = {name: result for name, result in known.items() if result["verdict"] != "pass"}
+        latest = known | {result["id"]: result for result in results} | red
+        self._arrived[test] = list(latest.values())
 
     def pytest_keyboard_interrupt(self) -> None:
         """Also for `pytest.exit`, which may ask for the status 0."""
@@ -145,6 +162,8 @@ class RunRecorder:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if outbox := getattr(node, "workeroutput", {}).get("robustgate"):
+            self._outboxes.append(outbox)
         if error:
             self._problems.append(f"the worker {node.gateway.id} died")
 
@@ -184,17 +203,20 @@ class RunRecorder:
         from robustgate.report.files import software
         from robustgate.report.result import Run, Shard
 
-        results = tuple(each for nodeid in self._planned for each in self._results_of(nodeid))
+        remember_secrets(self._config)
         problems = [*self._problems, *self._skipped_gate_files()]
-        with suppress(OSError):
-            problems += (self.scratch / LATE_FILE).read_text(encoding="utf-8").splitlines()
+        for outbox in self._outboxes:
+            problems += outbox["problems"]
+            self._receive("", list(map(json.loads, outbox["results"])))
+        tests = [*self._planned, *sorted(self._arrived.keys() - self._planned)]
+        results = tuple(result for nodeid in tests for result in self._results_of(nodeid))
         if not results:
             problems.append("no gate test ran")
         elif exitstatus and not problems and all(result.passed for result in results):
             problems.append(f"pytest ended with status {int(exitstatus)}")
         provenance = {
             **software(),
-            "arguments": list(self._config.invocation_params.args),
+            "arguments": [*getattr(self._config, "args", ()), *self._options.given],
             "thresholds": self._options.thresholds,
         }
         shard = Shard(**self._shard) if self._shard else None
@@ -206,7 +228,7 @@ class RunRecorder:
         from robustgate.report.result import Result
 
         results = [Result(**fields) for fields in self._arrived.get(nodeid, ())]
-        if nodeid in self._crashed or not results:
+        if nodeid in self._planned and (nodeid in self._crashed or not results):
             why = "its worker died" if nodeid in self._crashed else "the run ended before it did"
             blank = self._planned[nodeid]
             results.append(Result(**{**blank, "notes": blank["notes"] or [f"no verdict: {why}"]}))
@@ -223,16 +245,24 @@ class RunRecorder:
         ]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._passed_over and is_ours(self._passed_over / "results.json"):
+            terminalreporter.write_line(
+                one_line(
+                    f"robustgate: nothing was judged. The reports in {self._passed_over} are "
+                    "those of an earlier run, and say nothing of this one."
+                ),
+                yellow=True,
+            )
         if self._run is None:
             return
-        from robustgate.report.text import closing, listing
+        from robustgate.report.text import answer, closing, listing
 
         run = self._run
         terminalreporter.section("robustgate")
         for line, style in listing(run.results):
             terminalreporter.write_line(line, **style)
         *lines, verdict = closing(run)
-        for line in [*lines, f"reports: {self._folder}"]:
+        for line in [*lines, one_line(f"reports: {self._folder}"), ". ".join(answer(run))]:
             terminalreporter.write_line(line)
         terminalreporter.write_line(verdict, bold=True, red=run.is_red, green=run.verdict == "pass")
 

@@ -3,17 +3,16 @@
 import ast
 import inspect
 import textwrap
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from robustgate.core.errors import GateError, RequirementNotMet
+from robustgate.core.secrets import hidden
 from robustgate.plugin.collection import target_of
 from robustgate.report.result import Result
-from robustgate.report.text import described, headline, message
+from robustgate.report.text import described, headline
 
 if TYPE_CHECKING:
     from robustgate.api.gate import Gate
@@ -24,20 +23,25 @@ class GateTest:
     item: pytest.Item
     blank: Result
     """Stands in the report if the test yields no result of its own."""
-    late_file: Path
+    late: list[str]
     """For red verdicts that come when the test has no report left to carry them."""
     gate: "Gate | None" = None
+    """The fixture."""
+    own_gates: "dict[Gate, int]" = field(default_factory=dict)
+    """The others that its body used, each with the number of checks that it had before."""
+    judges: "dict[str, Gate | None]" = field(default_factory=dict)
+    """The gate behind each result, by its id."""
     results: list[Result] = field(default_factory=list)
     _reported: int = 0
     _is_over: bool = False
 
-    def record(self, result: Result) -> None:
+    def record(self, result: Result, judge: "Gate | None" = None) -> None:
         number = len(self.results) + 1
         name = self.blank.id if number == 1 else f"{self.blank.id}-{number}"
         self.results.append(replace(result, id=name, rerun=self.blank.rerun))
+        self.judges[name] = judge or self.gate
         if self._is_over and not result.passed:
-            with suppress(OSError), self.late_file.open("a", encoding="utf-8") as file:
-                print(f"{name}, after the test ended:", *headline(result).split(), file=file)
+            self.late.append(hidden(f"{name}, after the test ended: {headline(result)}"))
 
     def settle(self, report: pytest.TestReport, error: BaseException | None) -> None:
         """Make pytest's outcome and our results agree, each as red as the other."""
@@ -57,12 +61,16 @@ class GateTest:
         red = [x for x in self.results[self._reported * self._is_over :] if not x.passed]
         self._reported = len(self.results)
         if red and (is_ours or not report.failed):
-            report.outcome, report.longrepr = "failed", "\n\n".join(map(message, red))
+            report.outcome, report.longrepr = "failed", "\n\n".join(map(str, red))
             vars(report).pop("wasxfail", None)
+
+    @property
+    def _gates(self) -> "dict[Gate, int]":
+        return self.own_gates | ({self.gate: 0} if self.gate else {})
 
     def _on_its_own_word(self, report: pytest.TestReport) -> Result:
         note = f"{self.item.name} rests on its own assertions, and on no confidence bound."
-        notes = [note] if self.gate and self.gate._measurements else []
+        notes = [note] if any(gate._measurements for gate in self._gates) else []
         return replace(self.blank, verdict="pass", seconds=report.duration, notes=notes)
 
     def _hollow(self, report: pytest.TestReport) -> str | None:
@@ -70,9 +78,9 @@ class GateTest:
         gate, target = self.gate, target_of(self.item)
         if not report.passed:
             return "a gate test must not be skipped, expected to fail, or failed by a plugin"
-        if gate and gate._calls_in_progress:
+        if any(used._calls_in_progress for used in self._gates):
             return "the test ended while a check still ran in another thread: wait for its verdict"
-        if gate and (forgotten := gate._forgotten()):
+        if forgotten := [x for used, start in self._gates.items() for x in used._forgotten(start)]:
             return f"gate.{forgotten[0]}(...) checked nothing: call .require(...) on it"
         if report.when == "teardown":
             return None
@@ -85,7 +93,13 @@ class GateTest:
         if takes_gate and not self.results and not (gate and gate._was_read and self._asserts()):
             return (
                 f"{self.item.nodeid} took `gate` and checked nothing: call .require(...) on a "
-                "check, or take `victim` alone"
+                "check, compare a measurement with a limit, or take `victim` alone"
+            )
+        has_measured = any(used._measurements for used in self.own_gates)
+        if has_measured and not self.results and not self._asserts():
+            return (
+                f"{self.item.nodeid} measured with a Gate and checked nothing: call .require(...) "
+                "on a check, or compare a measurement's `low` or `high` with a limit"
             )
         return None
 
@@ -95,7 +109,32 @@ class GateTest:
             tree = ast.parse(textwrap.dedent(inspect.getsource(self.item.function)))  # type: ignore[attr-defined]
         except (OSError, TypeError, SyntaxError, AttributeError):
             return False
-        calls = (ast.unparse(each.func) for each in ast.walk(tree) if isinstance(each, ast.Call))
-        return any(isinstance(each, ast.Assert | ast.Raise) for each in ast.walk(tree)) or any(
-            "assert" in name or name == "pytest.fail" for name in calls
-        )
+        return any(map(_can_fail, ast.walk(tree)))
+
+
+def _can_fail(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        name = ast.unparse(node.func)
+        return "assert" in name or name == "pytest.fail"
+    if isinstance(node, ast.Assert):
+        return not _holds_of_any_measurement(node.test)
+    return isinstance(node, ast.Raise)
+
+
+def _holds_of_any_measurement(claim: ast.expr) -> bool:
+    """Tell the slips that are true however poor the victim is, such as `assert measured.value`."""
+    match claim:
+        case ast.BoolOp(op=operator, values=parts):
+            combined = any if isinstance(operator, ast.Or) else all
+            return combined(map(_holds_of_any_measurement, parts))
+        case ast.Constant(value=value):
+            return bool(value)
+        case ast.Tuple() | ast.List() | ast.ListComp() | ast.GeneratorExp() | ast.JoinedStr():
+            return True
+        case ast.Attribute(attr=name):
+            return name in Result.__dataclass_fields__
+        case ast.Compare(left=ast.Attribute(attr="verdict"), ops=[ast.NotEq() | ast.NotIn()]):
+            return True
+        case ast.Compare(ops=[ast.IsNot() | ast.NotEq()], comparators=[ast.Constant(value=None)]):
+            return True
+    return False

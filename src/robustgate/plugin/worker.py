@@ -1,17 +1,19 @@
 """The side of the plugin that collects and runs tests: in each xdist worker, or the one process."""
 
 import json
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from robustgate.core.errors import GateError
+from robustgate.core.output import write_whole
 from robustgate.core.project import Project
+from robustgate.core.secrets import hidden
 from robustgate.plugin.collection import (
     NOTHING,
     Catalogue,
@@ -22,19 +24,13 @@ from robustgate.plugin.collection import (
     target_of,
 )
 from robustgate.plugin.narrowing import Narrowing, narrowing
-from robustgate.plugin.options import Options, only_looks
+from robustgate.plugin.options import Options, only_looks, remember_secrets
+from robustgate.plugin.own_gates import OwnGates
 from robustgate.plugin.progress import Reporter
-from robustgate.plugin.recorder import (
-    LATE_FILE,
-    PLAN_FILE,
-    RESULTS_ATTRIBUTE,
-    SCRATCH_KEY,
-    RunRecorder,
-)
+from robustgate.plugin.recorder import PLAN_FILE, RESULTS_ATTRIBUTE, SCRATCH_KEY, RunRecorder
 from robustgate.plugin.selection import Survey, place_of
 from robustgate.plugin.shards import split
 from robustgate.plugin.verdicts import GateTest
-from robustgate.report.files import write_atomically
 from robustgate.report.result import Result, Shard, blank_result
 
 if TYPE_CHECKING:
@@ -47,7 +43,15 @@ _OUR_FIXTURES = {"gate", "victim", "request", "_robust_target"}
 
 
 class Worker:
-    def __init__(self, config: pytest.Config, recorder: RunRecorder | None, survey: Survey) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        recorder: RunRecorder | None,
+        survey: Survey,
+        own_gates: OwnGates,
+    ) -> None:
+        remember_secrets(config)
+        self._own_gates = own_gates
         self._config, self._options = config, Options.of(config, config.option)
         inputs: dict[str, Any] = getattr(config, "workerinput", {})
         self._scratch = recorder.scratch if recorder else Path(inputs[SCRATCH_KEY])
@@ -76,7 +80,9 @@ class Worker:
 
     def _after_selection(self, session: pytest.Session) -> Narrowing:
         items = session.items
-        found = narrowing(self._config, self._survey, self.catalogue, items)
+        found = narrowing(
+            self._config, self._survey, self.catalogue, items, self._own_gates.is_used_by
+        )
         faults = [*self.catalogue.faults, *found.faults]
         if self._options.shard:
             faults += self._keep_own_shard(items)
@@ -111,13 +117,17 @@ class Worker:
         if self._tests:
             _ = self._project  # before any test can write a file
         plan = {
-            "tests": {nodeid: test.blank.to_dict() for nodeid, test in self._tests.items()},
+            "tests": hidden({nodeid: test.blank.to_dict() for nodeid, test in self._tests.items()}),
             "left_out": found.left_out,
             "notes": [*self.catalogue.notes, *found.notes],
             "shard": self._shard and vars(self._shard),
         }
-        self._scratch.mkdir(mode=0o700, exist_ok=True)
-        write_atomically(self._scratch / PLAN_FILE, json.dumps(plan))
+        path = self._scratch / PLAN_FILE
+        try:
+            self._scratch.mkdir(mode=0o700, exist_ok=True)
+            write_whole({path: json.dumps(plan)}, granted=[path])
+        except (OSError, GateError) as error:
+            raise pytest.UsageError(f"robustgate: {error}. Make room, or set TMPDIR.") from None
 
     def _describe(self, item: pytest.Item) -> GateTest | None:
         target = target_of(item)
@@ -136,8 +146,24 @@ class Worker:
         if name in self._ids:
             name = item.nodeid
         self._ids.add(name)
-        rerun = self._options.rerun_command(_address(item))
-        return GateTest(item, replace(blank, id=name, rerun=rerun), self._scratch / LATE_FILE)
+        return self._gate_test(item, replace(blank, id=name))
+
+    def _gate_test(self, item: pytest.Item, blank: Result) -> GateTest:
+        blank = replace(blank, rerun=self._options.rerun_command(_address(item)))
+        return GateTest(item, blank, self._own_gates.outbox["problems"])
+
+    def _unplanned(self, item: pytest.Item, victim: str) -> GateTest:
+        if item.nodeid not in self._tests:
+            blank = Result(item.nodeid, victim, "test", "error")
+            self._tests[item.nodeid] = self._gate_test(item, blank)
+        return self._tests[item.nodeid]
+
+    def test_using(self, gate: "Gate", victim: str, item: pytest.Item) -> Callable[[Result], None]:
+        """Make a gate test of one that uses its own `Gate`, and return what takes the results."""
+        test = self._unplanned(item, victim)
+        if self._running is item:
+            test.own_gates.setdefault(gate, len(gate._measurements))
+        return partial(test.record, judge=gate)
 
     @cached_property
     def _project(self) -> Project:
@@ -211,6 +237,8 @@ class Worker:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if report.skipped and self._own_gates.is_used_by(item):
+            self._unplanned(item, item.path.stem)
         test = self._tests.get(item.nodeid)
         if test is None:
             return report
@@ -222,7 +250,8 @@ class Worker:
         test.settle(report, call.excinfo.value if call.excinfo else None)
         test.results[:] = [self._illustrated(test, result) for result in test.results]
         # As one string: only plain data may cross to the controlling process.
-        setattr(report, RESULTS_ATTRIBUTE, json.dumps([each.to_dict() for each in test.results]))
+        results = hidden([result.to_dict() for result in test.results])
+        setattr(report, RESULTS_ATTRIBUTE, json.dumps(results))
         return report
 
     def pytest_keyboard_interrupt(self) -> None:
@@ -234,13 +263,13 @@ class Worker:
             self._config.workeroutput["exitstatus"] = int(pytest.ExitCode.INTERRUPTED)
 
     def _illustrated(self, test: GateTest, result: Result) -> Result:
-        episode = result.details.get("worst_episode")
-        if result.verdict != "fail" or not (test.gate and episode):
+        episode, gate = result.details.get("worst_episode"), test.judges.get(result.id)
+        if result.verdict != "fail" or not (gate and episode):
             return result
         if episode.keys() & {"picture", "no_picture"}:
             return result
         self._pictures_left -= 1
-        return test.gate._session.illustrated(result) if self._pictures_left >= 0 else result
+        return gate._session.illustrated(result) if self._pictures_left >= 0 else result
 
 
 def _address(item: pytest.Item) -> str:

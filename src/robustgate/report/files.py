@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ from filelock import FileLock, Timeout
 from pydantic import JsonValue
 
 from robustgate.core.errors import GateError
+from robustgate.core.output import is_ours, require_ours, withdraw, write_whole
 from robustgate.report.html import html_document
 from robustgate.report.junit import junit_document, with_verdict
 from robustgate.report.markdown import markdown_document
@@ -40,6 +42,7 @@ class ResultsFile:
     shard: Shard | None
     problems: tuple[str, ...]
     notes: tuple[str, ...] = ()
+    owed: tuple[str, ...] = ()
     provenance: dict[str, JsonValue]
     checks: list[Result]
     fingerprints: dict[str, JsonValue] = field(default_factory=dict)
@@ -69,6 +72,7 @@ def results_document(run: Run) -> str:
         shard=run.shard,
         problems=run.problems,
         notes=(*run.notes, *run.greedy_note),
+        owed=run.owed,
         provenance=run.provenance,
         checks=checks,
         fingerprints=fingerprints,
@@ -83,67 +87,71 @@ _RENDERERS = {
     "results.json": results_document,
 }
 _UNFINISHED = Run(problems=("the run started and did not finish",))
+LOCK_FILE = ".robustgate.lock"
 
 
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def write_reports(run: Run, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in {name: render(run) for name, render in _RENDERERS.items()}.items():
-        write_atomically(folder / name, text)
+def write_reports(run: Run, folder: Path, granted: Collection[Path] = ()) -> None:
+    run = run.without_secrets()
+    reports = {folder / name: render(run) for name, render in _RENDERERS.items()}
+    write_whole(reports, granted=granted)
 
 
 def add_to_job_summary(run: Run) -> None:
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with suppress(OSError), Path(summary).open("a", encoding="utf-8") as file:
-            file.write(f"\n{markdown_document(run)}")
+            file.write(f"\n{markdown_document(run.without_secrets())}")
+
+
+def replay_path(folder: Path, check_id: str) -> Path:
+    return folder / (re.sub(r"[^\w.-]+", "_", check_id).strip("_") + ".gif")
 
 
 class ReportsFolder:
     """Belongs to one run at a time, and is red from when that starts until it has a verdict."""
 
-    def __init__(self, folder: Path, pytests_junit: Path | None = None) -> None:
-        self._folder, self._lock = folder, FileLock(folder / ".lock", timeout=0)
-        is_ours = pytests_junit and pytests_junit.resolve() == (folder / "junit.xml").resolve()
-        self._pytests_junit = None if is_ours else pytests_junit
+    def __init__(
+        self, folder: Path, pytests_junit: Path | None = None, option: str = "--out"
+    ) -> None:
+        """`option` is how the user names another folder."""
+        self._folder, self._lock = folder, FileLock(folder / LOCK_FILE, timeout=0)
+        self._cure = f"name another folder with {option}"
+        self._renderers = {folder / name: render for name, render in _RENDERERS.items()}
+        self._pytests_junit, self._granted = pytests_junit, list[Path]()
+        if pytests_junit:  # the user has told pytest to replace this file
+            if pytests_junit.resolve() == (folder / "junit.xml").resolve():
+                self._pytests_junit, pytests_junit = None, folder / "junit.xml"
+            self._renderers[pytests_junit], self._granted = junit_document, [pytests_junit]
 
     def claim(self) -> None:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
             self._remove_replays()
-            self._overwrite(_UNFINISHED)
-            write_reports(_UNFINISHED, self._folder)
+            require_ours(sorted(self._renderers.keys() - self._granted), self._cure)
+            self._turn_red(_UNFINISHED)  # which may also make room on a full disk
+            write_reports(_UNFINISHED, self._folder, self._granted)
         except Timeout:
             raise GateError(
                 f"another run is writing its reports to {self._folder}. Wait for it, or give each "
                 "run a folder of its own."
             ) from None
-        except OSError as error:
-            problem = self._cannot_write(error)
-            self._overwrite(Run(problems=(problem,)))
+        except (OSError, GateError) as error:
+            refused = self._give_up(Run(), error)
+            add_to_job_summary(refused)
             self.release()
-            raise GateError(problem) from None
+            raise GateError(" ".join(refused.problems)) from None
 
     def release(self) -> None:
         with suppress(OSError):
             self._lock.release()
 
     def publish(self, run: Run) -> Run:
-        """The run as it then stands: red, if its reports could not be written."""
+        """Return the run as it then stands: red, if its reports could not be written."""
         try:
-            write_reports(run, self._folder)
-        except OSError as error:
-            run = replace(run, problems=(*run.problems, self._cannot_write(error)))
-            self._overwrite(run)
-        return run
+            write_reports(run, self._folder, self._granted)
+        except GateError as error:
+            run = self._give_up(run, error)
+        return run.without_secrets()
 
     def amend_pytests_junit(self, run: Run) -> None:
         if (path := self._pytests_junit) and path.is_file():
@@ -151,36 +159,53 @@ class ReportsFolder:
                 text = with_verdict(path.read_text("utf-8"), run)
             except (OSError, SyntaxError):
                 text = junit_document(run)
-            _replace_by_any_means(path, text)
+            _replace_by_any_means(path, [text, junit_document(run)])
 
-    def _cannot_write(self, error: OSError) -> str:
-        return (
-            f"cannot write the reports: {error}. Any report in {self._folder} that does not say "
-            "so is out of date. Make the folder writable, or choose another."
-        )
+    def _give_up(self, run: Run, error: Exception) -> Run:
+        problem = f"cannot write the reports: {str(error).removeprefix('cannot write ')}"
+        if not problem.endswith("."):
+            problem += f". Make room or allow writing there, or {self._cure}."
+        run = replace(run, problems=(*run.problems, problem))
+        if stale := self._turn_red(run, Run(problems=(problem,))):
+            warning = f"Left from an earlier run, and no verdict on this one: {', '.join(stale)}."
+            run = replace(run, problems=(*run.problems, warning))
+        return run
 
-    def _overwrite(self, run: Run) -> None:
-        for name, render in _RENDERERS.items():
-            _replace_by_any_means(self._folder / name, render(run))
-        if self._pytests_junit:
-            _replace_by_any_means(self._pytests_junit, junit_document(run))
+    def _turn_red(self, *runs: Run) -> list[str]:
+        """Put the first of the runs that fits in each report, and name those that stay."""
+        runs, stale = tuple(run.without_secrets() for run in runs), []
+        for path, render in self._renderers.items():
+            is_free = path in self._granted or is_ours(path) or not os.path.lexists(path)
+            if is_free and not _replace_by_any_means(path, [render(run) for run in runs]):
+                stale.append(str(path))
+        return stale
 
     def _remove_replays(self) -> None:
-        """The pictures that `robustgate replay` drew of earlier runs, and no others."""
-        names = set()
+        """Remove the pictures that `robustgate replay` drew of earlier runs, and no others."""
+        replays = set(self._folder.glob("test_*.gif"))
         with suppress(OSError, ValueError, KeyError, TypeError):
             checks = json.loads((self._folder / "results.json").read_bytes())["checks"]
-            names = {re.sub(r"[^\w.-]+", "_", check["id"]).strip("_") for check in checks}
-        for path in self._folder.glob("*.gif"):
-            if path.stem in names or path.stem.startswith("test_"):
-                path.unlink()
+            replays |= {replay_path(self._folder, check["id"]) for check in checks}
+        withdraw(path for path in replays if path.is_file() and path.stat().st_size)
 
 
-def _replace_by_any_means(path: Path, text: str) -> None:
-    """A full disk still lets a file go, and a read-only folder may let one be rewritten."""
+def _replace_by_any_means(path: Path, texts: list[str]) -> bool:
+    """Put the first text that fits in the file, or else nothing. Tell whether the old one is gone.
+
+    A full disk still lets a file go, and a read-only folder may let one be rewritten in place.
+    """
     if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/null
-        return
+        return True
     with suppress(OSError):
         path.unlink()
-    with suppress(OSError):
-        path.write_text(text, encoding="utf-8")
+    for text in texts:
+        with suppress(GateError):
+            write_whole({path: text}, granted=[path])
+            return True
+    if not os.path.exists(path):
+        return True
+    for text in (*texts, ""):
+        with suppress(OSError):
+            path.write_text(text, encoding="utf-8")
+            return True
+    return False

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from robustgate.checks.details import Chart
 from robustgate.checks.regression import RegressionDetails
 from robustgate.checks.wording import percent
+from robustgate.core.output import as_lines
 from robustgate.report import figures, gauges, text
 from robustgate.report.coverage import untested
 from robustgate.report.result import Result, Run
@@ -18,14 +19,6 @@ from robustgate.vlm.details import SceneDetails
 _MOST_EPISODE_BYTES, _MOST_SCENE_BYTES = 5_000_000, 3_000_000
 _ASIDES, _SAID_BY_VICTIM = ("note:", "device:", "cache:"), "checkpoint:"
 _GRAVITY = ("fail", "error", "unreliable", "inconclusive")
-_ANSWERS = {
-    "pass": ("May ship", "Every requirement was shown to hold, in the tests below."),
-    "fail": ("Do not ship", "It does not meet all its requirements."),
-    "error": ("Do not ship", "The gate could not judge all that it was asked to."),
-    "unreliable": ("Do not ship", "A result cannot be trusted, as its attack may be too weak."),
-    "inconclusive": ("Do not ship yet", "The episodes were too few to decide a requirement."),
-    "partial": ("Not cleared", "All that ran has passed, but only a part of the gate ran."),
-}
 
 
 @dataclass(frozen=True)
@@ -75,8 +68,8 @@ def _inputs(provenance: dict[str, object]) -> str:
 
 
 def html_document(run: Run) -> str:
-    results = sorted(run.results, key=_gravity)
-    *remarks, verdict = text.closing(run)
+    results, debts = sorted(run.results, key=_gravity), text.debts(run)
+    *remarks, verdict = (line for line in text.closing(run) if line not in debts)
     details = [(each.title, text.details_of(each)) for each in results]
     victims = {each.subject: each.provenance for each in run.results if each.provenance}
     places = {id(each): place for place, each in enumerate(results, 1)}
@@ -100,7 +93,7 @@ def html_document(run: Run) -> str:
     }
     page = pages.get_template("index.html.jinja").render(
         run=run,
-        answer=_ANSWERS[run.verdict],
+        answer=text.answer(run),
         verdict=verdict,
         confidences=sorted({percent(x) for x in levels if isinstance(x, float)}),
         remarks=[each for each in remarks if not each.startswith((*_ASIDES, _SAID_BY_VICTIM))],
@@ -114,4 +107,4 @@ def html_document(run: Run) -> str:
             (x, _inputs(each)) for x, each in [("The run", run.provenance), *victims.items()]
         ],
     )
-    return text.legal(page) + "\n"
+    return as_lines(page) + "\n"

@@ -6,19 +6,21 @@ from xml.etree import ElementTree
 
 from junit_xml import TestCase, TestSuite
 
+from robustgate.core.output import one_line
+from robustgate.core.secrets import hidden
 from robustgate.report.result import Result, Run
-from robustgate.report.text import closing, headline, legal, message, partiality
+from robustgate.report.text import closing, headline, message, partiality
 
 
 def _case(result: Result) -> TestCase:
-    text = legal(message(result))
-    case = TestCase(legal(result.title), legal(f"robustgate.{result.victim}"), result.seconds)
+    text = message(result)
+    case = TestCase(one_line(result.title), one_line(f"robustgate.{result.victim}"), result.seconds)
     if result.passed:
         case.stdout = text
     elif result.verdict == "error":
-        case.add_error_info(legal(headline(result)), text, "error")
+        case.add_error_info(headline(result), text, "error")
     else:
-        case.add_failure_info(legal(headline(result)), text, result.verdict)
+        case.add_failure_info(headline(result), text, result.verdict)
     return case
 
 
@@ -26,28 +28,34 @@ def _whole_run(run: Run) -> list[TestSuite]:
     """A case for what belongs to no check, so that a JUnit viewer alone tells the truth."""
     case = TestCase("run", "robustgate")
     if run.problems or not run.results:
-        text = legal("\n".join(run.problems) or "nothing was checked")
+        text = "\n".join(map(one_line, run.problems)) or "nothing was checked"
         case.add_error_info(text.splitlines()[0], text, "error")
     elif run.is_partial:
-        case.add_skipped_info(legal("; ".join(partiality(run))))
-    elif not run.notes:
+        case.add_skipped_info(one_line("; ".join(partiality(run))))
+    elif not (run.notes or run.owed):
         return []
-    case.stdout = legal("\n".join(closing(run)))
+    case.stdout = "\n".join(closing(run))
     return [TestSuite("robustgate", [case])]
 
 
 def junit_document(run: Run) -> str:
     by_victim = groupby(sorted(run.results, key=lambda each: each.victim), lambda each: each.victim)
-    suites = [TestSuite(legal(name), list(map(_case, results))) for name, results in by_victim]
+    suites = [TestSuite(one_line(name), list(map(_case, results))) for name, results in by_victim]
     root = ElementTree.Element("testsuites", name="robustgate")
-    return _finished(root, [*suites, *_whole_run(run)])
+    suites += _whole_run(run)
+    for suite in suites:
+        suite.timestamp = str(run.provenance.get("created") or "")[:19] or None
+    return _finished(root, suites)
 
 
 def with_verdict(foreign: str, run: Run) -> str:
     """pytest's own JUnit file, which knows only of tests, with a case for the whole run."""
     errors = tuple(headline(each) for each in run.results if not each.passed)
     suites = _whole_run(replace(run, problems=run.problems + errors))
-    return _finished(ElementTree.fromstring(foreign), suites) if suites else foreign
+    root = ElementTree.fromstring(foreign)
+    for element in root.iter():  # its tracebacks show the values of arguments
+        element.text, element.attrib = hidden((element.text, element.attrib))
+    return _finished(root, suites)
 
 
 def _finished(root: ElementTree.Element, suites: list[TestSuite]) -> str:

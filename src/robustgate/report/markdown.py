@@ -3,20 +3,21 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from robustgate.core.output import one_line
 from robustgate.report.result import Result, Run
-from robustgate.report.text import by_victim, closing, legal, message, reference, sentence
+from robustgate.report.text import answer, by_victim, closing, message, reference, sentence, when
 
 _MOST_MESSAGES, _MOST_ROWS = 20, 300
 
 
 def _text(value: str) -> str:
     """On one line, with nothing that Markdown or HTML would act on."""
-    return re.sub(r"([\\`*_\[\]<>|&~#!$@])", r"\\\1", " ".join(legal(value).split()))
+    return re.sub(r"([\\`*_\[\]<>|&~#!$@])", r"\\\1", " ".join(one_line(value).split()))
 
 
 def _fenced(text: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{legal(text)}\n{fence}"
+    return f"{fence}text\n{text}\n{fence}"
 
 
 def _table(results: Sequence[Result]) -> str:
@@ -40,7 +41,10 @@ def _tables(results: Sequence[Result]) -> Iterator[str]:
 def markdown_document(run: Run) -> str:
     red, green = ([each for each in run.results if each.passed == kind] for kind in (False, True))
     *remarks, verdict = closing(run)
-    parts = [f"## robustgate {_text(verdict)}", *map(_text, remarks)]
+    ruling, reason = answer(run)
+    dated = f" This run ended on {_text(when(run))}." if when(run) else ""
+    parts = [f"## robustgate {_text(verdict)}", f"**{ruling}.** {reason}{dated}"]
+    parts += map(_text, remarks)
     if red:
         parts += [*_tables(red), *(_fenced(message(each)) for each in red[:_MOST_MESSAGES])]
     if green:

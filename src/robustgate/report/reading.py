@@ -33,11 +33,23 @@ def read_run(path: Path) -> Run:
         shard = Shard(**data["shard"]) if data["shard"] else None
         problems = tuple(data["problems"])
         notes = tuple(x for x in data.get("notes", ()) if not x.startswith(GREEDY_ONLY))
-        return Run(tuple(results), problems, data["left_out"], data["provenance"], shard, notes)
+        provenance = _without_foreign_options(data["provenance"])
+        return Run(tuple(results), problems, data["left_out"], provenance, shard, notes)
     except OSError as error:
         raise GateError(f"{shown(path)}: cannot be read: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         raise GateError(f"{shown(path)} is not a whole results.json") from None
+
+
+def _without_foreign_options(provenance: dict[str, Any]) -> dict[str, Any]:
+    """A file from an earlier release holds pytest's whole command line."""
+    kept = dict(provenance)
+    if "shards" in kept:
+        kept["shards"] = {name: _without_foreign_options(x) for name, x in kept["shards"].items()}
+    words = kept.get("arguments", [])
+    if any(word.startswith("-") and not word.startswith("--robust-") for word in words):
+        kept["arguments"] = [word for word in words if word.startswith("--robust-")]
+    return kept
 
 
 def merged(runs: Mapping[str, Run], problems: list[str]) -> Run:
@@ -47,7 +59,10 @@ def merged(runs: Mapping[str, Run], problems: list[str]) -> Run:
     # Every shard repeats the faults of the configuration.
     results = {(each.id, each.verdict): each for run in runs.values() for each in run.results}
     left_out = max((run.left_out for run in runs.values()), default=0)
-    provenance = {"shards": {name: run.provenance for name, run in runs.items()}}
+    # A merged report is as old as its oldest part, however recently it was merged.
+    dates = [str(run.provenance["created"]) for run in runs.values() if "created" in run.provenance]
+    shards = {name: run.provenance for name, run in runs.items()}
+    provenance = {"created": min(dates, default=None), "shards": shards}
     notes = tuple(dict.fromkeys(note for run in runs.values() for note in run.notes))
     return Run(tuple(results.values()), tuple(problems), left_out, provenance, notes=notes)
 

@@ -4,8 +4,11 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from robustgate.core.errors import GateError
+from robustgate.core.secrets import hidden
 
 if TYPE_CHECKING:
     from robustgate.checks.cases import Case
@@ -75,10 +78,21 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         return plain(asdict(self))
 
+    def without_secrets(self) -> Self:
+        return replace(self, **hidden(self.to_dict()))
+
+    def __bool__(self) -> bool:
+        if self.verdict is None:
+            raise GateError(
+                "a measurement has no verdict, so it is not true or false. Call .require(...) in "
+                "place of .measure(), or compare its `low` or `high` with a limit."
+            )
+        return self.passed
+
     def __str__(self) -> str:
         from robustgate.report.text import message
 
-        return message(self)
+        return message(self.without_secrets())
 
 
 def blank_result(victim: str, case: "Case") -> Result:
@@ -117,6 +131,12 @@ def _is_greedy(result: Result) -> bool:
     return bool(is_aimed) and "worst_episode" in result.details
 
 
+def _tried_in_closed_loop(result: Result) -> bool:
+    """Tell whether the check put a threat to the victim while it ran."""
+    threats = ("attack", "attacks", "corruptions", "faults")
+    return result.check != "acpc_screen" and any(map(result.params.get, threats))
+
+
 @dataclass(frozen=True)
 class Run:
     results: tuple[Result, ...] = ()
@@ -129,13 +149,37 @@ class Run:
     notes: tuple[str, ...] = ()
     """What its reader should know of the run as a whole."""
 
+    def without_secrets(self) -> Self:
+        results = tuple(result.without_secrets() for result in self.results)
+        problems, provenance, notes = hidden((self.problems, plain(self.provenance), self.notes))
+        return replace(self, results=results, problems=problems, provenance=provenance, notes=notes)
+
     @property
     def greedy_note(self) -> tuple[str, ...]:
-        """It follows from the results, so merged shards say it only if it holds of them all."""
-        planned = {each.victim for each in self.results if each.details.get("training")}
-        greedy = {each.victim for each in self.results if each.passed and _is_greedy(each)}
+        planned = {result.victim for result in self.results if result.details.get("training")}
+        greedy = {result.victim for result in self.results if result.passed and _is_greedy(result)}
         victims = ", ".join(sorted(greedy - planned))
         return (f"{GREEDY_ONLY} {victims}. {_PLANNING}",) if victims else ()
+
+    @property
+    def owed(self) -> tuple[str, ...]:
+        """The testing that its passes ask for before a release.
+
+        It follows from the results, so merged shards say only what holds of them all.
+        """
+        passes = [result for result in self.results if result.passed]
+        screened = {result.victim for result in passes if result.check == "acpc_screen"}
+        screened -= {result.victim for result in self.results if _tried_in_closed_loop(result)}
+        owed = list(self.greedy_note)
+        if screened:
+            owed.append(
+                f"only a screen on logs has tried a threat on {', '.join(sorted(screened))}. It "
+                "can pass a fragile model, so add a closed-loop requirement, such as `retention`, "
+                "before a release."
+            )
+        for result in passes:
+            owed += [f"{result.victim}: {debt}" for debt in result.details.get("owed", ())]
+        return tuple(dict.fromkeys(owed))
 
     @property
     def is_partial(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -15,12 +14,21 @@ from robustgate.checks.base import model_of
 from robustgate.checks.details import Details, limit_of
 from robustgate.checks.wording import capitalised
 from robustgate.core.errors import GateError, RequirementNotMet, number
+from robustgate.core.output import one_line
 
 if TYPE_CHECKING:
     from robustgate.report.result import Result, Run
 
 
-_NOT_TEXT = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_ANSWERS = {
+    "pass": ("May ship", "Every requirement was shown to hold, in the tests that ran."),
+    "owing": ("Not cleared yet", "Every requirement was shown to hold, but more testing is owed."),
+    "fail": ("Do not ship", "It does not meet all its requirements."),
+    "error": ("Do not ship", "The gate could not judge all that it was asked to."),
+    "unreliable": ("Do not ship", "A result cannot be trusted, as its test may be too weak."),
+    "inconclusive": ("Do not ship yet", "The episodes were too few to decide a requirement."),
+    "partial": ("Not cleared", "All that ran has passed, but only a part of the gate ran."),
+}
 
 
 def details_of(result: Result) -> Details:
@@ -30,11 +38,6 @@ def details_of(result: Result) -> Details:
         with suppress(ValidationError):  # in a stored file, anything
             return check.DETAILS.model_validate(result.details)
     return Details()
-
-
-def legal(text: str) -> str:
-    """Without control characters and lone surrogates, which XML and UTF-8 cannot hold."""
-    return _NOT_TEXT.sub("\ufffd", text)
 
 
 def described(error: BaseException) -> str:
@@ -62,10 +65,10 @@ def sentence(result: Result) -> str:
     except (LookupError, TypeError, ValueError, AttributeError):  # in a stored file, anything
         said = None
     if said:
-        return legal(f"{said} {doubt}".rstrip())
+        return one_line(f"{said} {doubt}".rstrip())
     if result.value is None:
-        return legal(result.notes[0] if result.notes else result.id)
-    return legal(figures(result))
+        return one_line(result.notes[0] if result.notes else result.id)
+    return one_line(figures(result))
 
 
 def _doubt(result: Result, details: Details) -> str:
@@ -82,7 +85,7 @@ def _doubt(result: Result, details: Details) -> str:
 
 def headline(result: Result) -> str:
     """The name and the finding first: CI systems cut a message near 500 characters."""
-    return ": ".join(filter(None, [legal(result.name), result.verdict, sentence(result)]))
+    return one_line(": ".join(filter(None, [result.name, result.verdict, sentence(result)])))
 
 
 def figures(result: Result) -> str:
@@ -113,7 +116,7 @@ def message(result: Result) -> str:
     lines = [headline(result)]
     if result.value is not None:
         lines.append(figures(result))
-    lines += [capitalised(x) for x in result.notes if legal(x[1:]) not in lines[0]]
+    lines += [capitalised(x) for x in result.notes if one_line(x[1:]) not in lines[0]]
     lines += details_of(result).lines(result)
     if weights := checkpoint(result):
         lines.append(f"Checkpoint: {weights}")
@@ -121,7 +124,7 @@ def message(result: Result) -> str:
         lines.append(f"Requirement: {result.source}")
     if result.rerun:
         lines.append(f"Rerun: {result.rerun}")
-    return "\n".join(lines)
+    return "\n".join(map(one_line, lines))
 
 
 def reference(result: Result) -> str:
@@ -144,11 +147,11 @@ def listing(results: Sequence[Result]) -> Iterator[tuple[str, dict[str, bool]]]:
     """Lines for a terminal, each with its style."""
     width = max((len(str(each.verdict)) for each in results), default=0)
     for victim, own in by_victim(results).items():
-        yield legal(victim), {"bold": True}
+        yield one_line(victim), {"bold": True}
         for each in own:
-            said = ": ".join(filter(None, [legal(each.name), sentence(each)]))
+            said = ": ".join(filter(None, [one_line(each.name), sentence(each)]))
             yield f"  {each.verdict!s:{width}}  {said}", {"green" if each.passed else "red": True}
-            yield f"  {'':{width}}  {legal(reference(each))}", {"light": True}
+            yield f"  {'':{width}}  {one_line(reference(each))}", {"light": True}
 
 
 def _once_each(kind: str, said: Iterable[tuple[str, str | None]]) -> list[str]:
@@ -176,19 +179,28 @@ def partiality(run: Run) -> list[str]:
     return lines
 
 
-def caveats(run: Run) -> list[str]:
-    """Where passes show less than they seem to."""
-    screened = [
-        victim
-        for victim, own in by_victim(run.results).items()
-        if any(each.check == "acpc_screen" and each.passed for each in own)
-        and all(each.check in ("acpc_screen", "clean_return") for each in own)
-    ]
-    note = (
-        f"only a screen on logs has tried a threat on {', '.join(screened)}. It can pass a fragile "
-        "model, so add a closed-loop requirement, such as `retention`, before a release."
-    )
-    return [*run.greedy_note, *[note] * bool(screened)]
+def standing(run: Run) -> str:
+    """The verdict, or `owing` for a pass that asks for more testing."""
+    return "owing" if run.verdict == "pass" and run.owed else run.verdict
+
+
+def answer(run: Run) -> tuple[str, str]:
+    """Whether the checkpoint may ship, and why."""
+    return _ANSWERS[standing(run)]
+
+
+def debts(run: Run) -> list[str]:
+    return [one_line(f"still owed: {debt}") for debt in run.owed]
+
+
+def when(run: Run) -> str:
+    """When the run ended, by which a reader tells an old report from a current one."""
+    created = str(run.provenance.get("created") or "")
+    return one_line(created.replace("T", " ").replace("+00:00", " UTC"))
+
+
+def _is_debt(note: str, result: Result) -> bool:
+    return note in result.details.get("owed", ())
 
 
 def closing(run: Run) -> list[str]:
@@ -196,16 +208,18 @@ def closing(run: Run) -> list[str]:
     errors = [each.notes[0] for each in run.results if each.verdict == "error" and each.notes]
     lines = [f"error: {error}" for error in dict.fromkeys([*errors, *run.problems])]
     lines += _once_each("checkpoint", ((each.victim, checkpoint(each)) for each in run.results))
-    lines += [f"note: {note}" for note in (*run.notes, *caveats(run))]
+    lines += [f"note: {note}" for note in run.notes]
     passes = (each for each in run.results if each.passed)
-    lines += _once_each("note", ((each.victim, note) for each in passes for note in each.notes))
+    notes = ((x.victim, note) for x in passes for note in x.notes if not _is_debt(note, x))
+    lines += _once_each("note", notes)
     if devices := sorted({each.provenance["device"] for each in run.results if each.provenance}):
         lines.append(f"device: {', '.join(devices)}")
     uses = [each.provenance["cache"] for each in run.results if "cache" in each.provenance]
     if reused := sum(each["reused"] for each in uses):
         blocks = sum(each["blocks"] for each in uses)
         lines.append(f"cache: {reused} of {blocks} measurements came from earlier runs")
-    lines += partiality(run)
+    lines += [*partiality(run), *debts(run)]
     counts = Counter(result.verdict for result in run.results)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-    return [*lines, f"verdict: {run.verdict} ({tally or 'nothing was checked'})"]
+    lines.append(f"verdict: {run.verdict} ({tally or 'nothing was checked'})")
+    return list(map(one_line, lines))

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from robustgate.core.errors import GateError
+from robustgate.core.output import MAKER
 from robustgate.evaluation.film.plot import CLEAN, MOMENT, THREATENED, Focus, chart
 from robustgate.evaluation.footage import PANEL, Footage, Pose
 from robustgate.evaluation.pictures import received_image
@@ -129,6 +130,7 @@ def as_webm(frames: Sequence[Image.Image]) -> bytes:
     file = io.BytesIO()
     options = {"crf": "38", "b": "0", "deadline": "realtime", "cpu-used": "7"}
     with av.open(file, "w", format="webm") as container:
+        container.metadata["comment"] = MAKER
         stream = container.add_stream("libvpx-vp9", _RATE, options)
         stream.width, stream.height = frames[0].size
         stream.pix_fmt = "yuv420p"

@@ -1,7 +1,6 @@
 """Draws each checkpoint's margins against its training step."""
 
 import math
-from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -12,6 +11,7 @@ from robustgate.tools.columns import printable
 from robustgate.tools.ranking.entrant import Entrant
 from robustgate.tools.ranking.race import Ranking
 from robustgate.tools.ranking.table import BEST, TIED, WORSE, place_of, verdict_of
+from robustgate.tools.sweep.output import as_png
 
 _MOST_LINES, _MOST_NAMES = 9, 40
 _Points = list[tuple[float, Entrant]]
@@ -50,7 +50,7 @@ def _plot(axes: Axes, ranking: Ranking, points: _Points, is_series: bool) -> Non
     axes.axhline(0, color="black", linestyle="--", linewidth=0.8, label="the limit")
 
 
-def draw(ranking: Ranking, path: Path) -> None:
+def draw(ranking: Ranking) -> bytes:
     """Checkpoints whose names tell no step stand in a panel of their own."""
     stepped: _Points = [
         (x.checkpoint.step, x) for x in ranking.entrants if x.checkpoint.step is not None
@@ -71,7 +71,7 @@ def draw(ranking: Ranking, path: Path) -> None:
         figure.legend(
             *grid[0].get_legend_handles_labels(), loc="outside right center", frameon=False
         )
-        figure.savefig(path, dpi=110)
+        return as_png(figure)
 
 
 def _label_steps(axes: Axes) -> None:

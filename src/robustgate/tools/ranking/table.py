@@ -6,6 +6,7 @@ from typing import Any
 
 from robustgate.core.errors import number, shown
 from robustgate.report.result import Result, Run
+from robustgate.report.text import debts
 from robustgate.tools.columns import aligned, printable
 from robustgate.tools.ranking.entrant import Entrant, labels_of
 from robustgate.tools.ranking.race import Ranking
@@ -71,11 +72,12 @@ def _confirmation(entrant: Entrant, ranking: Ranking) -> Iterator[str]:
         return [label, result.verdict, number(result.value), limit, result.episodes]
 
     labels, results = labels_of(ranking.thresholds.cases), entrant.confirmation
-    yield f"\nThe whole gate on {printable(entrant.checkpoint.name)}, on fresh episodes:"
+    yield ""
+    yield f"The whole gate on {printable(entrant.checkpoint.name)}, on fresh episodes:"
     keys = ("requirement", "verdict", "value", "limit", "episodes")
     yield from aligned(keys, list(map(row, labels, results)), ("value", "episodes"))
-    notes = [note for each in results for note in each.notes]
-    yield from (f"note: {x}" for x in dict.fromkeys([*notes, *Run(results).greedy_note]))
+    yield from dict.fromkeys(f"note: {note}" for result in results for note in result.notes)
+    yield from debts(Run(results))
 
 
 def _conclusion(ranking: Ranking) -> Iterator[str]:

@@ -4,13 +4,17 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from robustgate.report.files import write_atomically
+from robustgate.core.output import MAKER, write_whole
+from robustgate.core.secrets import hidden
 from robustgate.report.result import plain
 from robustgate.tools.sweep.tables import Row
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def _cell(value: object) -> Any:
@@ -19,14 +23,34 @@ def _cell(value: object) -> Any:
     return f"'{value}" if is_formula else value
 
 
-def write_table(stem: Path, rows: Iterable[Row]) -> None:
-    table, text = plain(list(rows)), io.StringIO()
+def sweep_files(folder: Path, victims: Iterable[str]) -> list[Path]:
+    """Return every file that a sweep of these victims may write."""
+    names = ("episodes.csv", "episodes.json", "summary.csv", "summary.json")
+    return [*(folder / name for name in names), *(_plot_path(folder, name) for name in victims)]
+
+
+def write_sweep(folder: Path, episodes: Iterable[Row], summary: Sequence[Row]) -> None:
+    tables = as_tables(folder / "episodes", episodes) | as_tables(folder / "summary", summary)
+    write_whole(tables | dict(_plots(folder, summary)))
+
+
+def as_png(figure: "Figure") -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=110, metadata={"Software": MAKER})
+    return file.getvalue()
+
+
+def as_tables(stem: Path, rows: Iterable[Row]) -> dict[Path, bytes]:
+    """Return the rows as a CSV file and as a JSON file."""
+    table, text = hidden(plain(list(rows))), io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows([table[0]] if table else [])
     writer.writerows(map(_cell, row.values()) for row in table)
-    write_atomically(stem.with_suffix(".csv"), text.getvalue())
     lines = ",\n".join(map(json.dumps, table))
-    write_atomically(stem.with_suffix(".json"), f"[\n{lines}\n]\n")
+    return {
+        stem.with_suffix(".csv"): text.getvalue().encode(errors="replace"),
+        stem.with_suffix(".json"): f"[\n{lines}\n]\n".encode(),
+    }
 
 
 def _grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:
@@ -36,7 +60,11 @@ def _grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[str, ...], list[Row]
     return groups
 
 
-def write_plots(folder: Path, summary: Sequence[Row]) -> None:
+def _plot_path(folder: Path, victim: str) -> Path:
+    return folder / (re.sub(r"[^\w-]", "_", victim) + ".png")
+
+
+def _plots(folder: Path, summary: Sequence[Row]) -> Iterator[tuple[Path, bytes]]:
     """A figure for each victim: a panel an attack, a colour a defense, dashed if adaptive."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -67,4 +95,5 @@ def write_plots(folder: Path, summary: Sequence[Row]) -> None:
                 axes.remove()
             figure.suptitle(victim)
             figure.legend(lines.values(), lines, loc="outside right upper", fontsize="x-small")
-            figure.savefig(folder / (re.sub(r"[^\w-]", "_", victim) + ".png"), dpi=110)
+            picture = as_png(figure)
+        yield _plot_path(folder, victim), picture

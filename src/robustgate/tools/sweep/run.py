@@ -17,7 +17,7 @@ from robustgate.evaluation.records import RANDOM, Condition
 from robustgate.evaluation.runner import Runner
 from robustgate.evaluation.store import FolderStore
 from robustgate.tools.sweep.grid import curves_of
-from robustgate.tools.sweep.output import write_plots, write_table
+from robustgate.tools.sweep.output import write_sweep
 from robustgate.tools.sweep.settings import SweptVictim
 from robustgate.tools.sweep.tables import Findings
 
@@ -112,9 +112,6 @@ class Sweep:
                     break
 
     def write(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
         episodes = (row for each in self._findings for row in each.episode_rows())
-        write_table(self._folder / "episodes", episodes)
         summary = [row for each in self._findings for row in each.summary_rows()]
-        write_table(self._folder / "summary", summary)
-        write_plots(self._folder, summary)
+        write_sweep(self._folder, episodes, summary)

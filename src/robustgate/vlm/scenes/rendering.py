@@ -4,6 +4,7 @@ Each family has one fact that its question is about. The target image is the sam
 that fact changed.
 """
 
+import io
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from robustgate.core.output import write_whole
 from robustgate.envs.batch import open_simulator
 from robustgate.envs.camera import Camera, mujoco
 from robustgate.envs.settings import Pixels
@@ -198,12 +200,12 @@ def rendered(families: Sequence[str], seed: int) -> Iterator[dict[str, Any]]:
 
 
 def write_scenes(folder: Path, families: Sequence[str], number: int, seed: int) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    lines = []
+    lines, files = [], dict[Path, str | bytes]()
     for index, scene in zip(range(number), rendered(families, seed), strict=False):
         for key, name in (("image", f"{index:03}.png"), ("target_image", f"{index:03}-target.png")):
-            scene[key].save(folder / name, optimize=True)
-            scene[key] = name
+            file = io.BytesIO()
+            scene[key].save(file, "PNG", optimize=True)
+            files[folder / name], scene[key] = file.getvalue(), name
         lines.append(json.dumps(scene) + "\n")
-    (folder / "scenes.jsonl").write_text("".join(lines), encoding="utf-8")
+    write_whole(files | {folder / "scenes.jsonl": "".join(lines)})
     return folder / "scenes.jsonl"

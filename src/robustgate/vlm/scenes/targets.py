@@ -1,16 +1,19 @@
 """Makes targets for photographs: a model proposes a wrong answer, and checks a drawing of it."""
 
 import inspect
+import io
 import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from robustgate.core.errors import GateError, blame
+from robustgate.core.output import write_whole
 from robustgate.formats.base import Chat
 from robustgate.vlm.images import Picture
 from robustgate.vlm.models.settings import Pretrained
@@ -108,26 +111,30 @@ def add_targets(scenes: list[Scene], maker: TargetMaker, out: Path) -> Iterator[
     def relative(path: Path) -> str:
         return Path(os.path.relpath(path, out.parent)).as_posix()
 
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.touch()
     with blame(f"cannot resume {out}"):
-        written = map(json.loads, out.read_text(encoding="utf-8").splitlines())
-        done = {(each["image"], each["question"]) for each in written}
+        lines = out.read_text(encoding="utf-8").splitlines() if out.exists() else []
+        done = {(fields["image"], fields["question"]) for fields in map(json.loads, lines)}
+    if done and done.isdisjoint((relative(x.line.image), x.line.question) for x in scenes):
+        raise GateError(f"{out} holds other scenes, so it cannot be resumed. Name another --out.")
+    names = (out.with_name(f"{out.stem}-target-{number:04}.png") for number in count(len(done)))
+    free = (path for path in names if not os.path.lexists(path))
     for scene in scenes:
         line: Line | None = scene.line
+        files: dict[Path, str | bytes] = {}
         if (relative(scene.line.image), scene.line.question) in done:
             yield scene, True
             continue
         if not (scene.line.target and scene.line.target_image):
             line, drawn = maker.make(scene) or (None, None)
             if line and drawn:
-                path = out.with_name(f"{out.stem}-target-{len(done):04}.png")
-                drawn.save(path)
+                path, file = next(free), io.BytesIO()
+                drawn.save(file, "PNG")
+                files[path] = file.getvalue()
                 line = line.model_copy(update={"target_image": path})
         if line:
             fields: dict[str, Any] = line.model_dump(exclude_defaults=True)
             fields |= {key: relative(fields[key]) for key in ("image", "target_image")}
-            with out.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(fields) + "\n")
+            lines.append(json.dumps(fields))
+            write_whole(files | {out: "\n".join([*lines, ""])}, granted=[out])
             done.add((fields["image"], line.question))
         yield scene, line is not None
