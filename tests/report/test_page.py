@@ -10,6 +10,7 @@ from lxml import html
 
 from robustgate import Gate
 from robustgate.checks.wording import apart, budget_text, percent
+from robustgate.core.output import OWED
 from robustgate.report import coverage
 from robustgate.report.coverage import untested
 from robustgate.report.files import write_reports
@@ -66,7 +67,7 @@ def test_a_pass_that_asks_for_more_testing_may_not_ship_yet(tmp_path, kept):
     noisy = replace(kept, id="noisy", params={"attack": "noise", "budget": 0.1})
     screen = replace(noisy, check="acpc_screen", details={})
     unthreatened = replace(noisy, id="tail", check="cvar", params={"attack": None})
-    indebted = replace(noisy, details={"owed": ["Measure it again."]})
+    indebted = replace(noisy, notes=[f"{OWED}Measure it again."])
     for results, debt in [
         ((kept, noisy), "only greedy attacks"),
         ((screen, unthreatened), "only a screen"),

@@ -10,6 +10,8 @@ from robustgate.core.errors import GateError
 
 MAKER = "robustgate"
 """For the metadata of a picture or a video, by which `is_ours` knows it."""
+OWED = "still owed: "
+"""Leads a note that asks for more testing. A report with one does not say "May ship"."""
 
 # A file is known by how it begins, so this holds wherever it was copied and whichever release wrote
 # it. A mark on its folder would not: a team may later put a file of its own under the same name.

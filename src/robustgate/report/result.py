@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from robustgate.core.errors import GateError
+from robustgate.core.output import OWED
 from robustgate.core.secrets import hidden
 
 if TYPE_CHECKING:
@@ -178,7 +179,8 @@ class Run:
                 "before a release."
             )
         for result in passes:
-            owed += [f"{result.victim}: {debt}" for debt in result.details.get("owed", ())]
+            debts = (note.removeprefix(OWED) for note in result.notes if note.startswith(OWED))
+            owed += [f"{result.victim}: {debt}" for debt in debts]
         return tuple(dict.fromkeys(owed))
 
     @property

@@ -14,7 +14,7 @@ from robustgate.checks.base import model_of
 from robustgate.checks.details import Details, limit_of
 from robustgate.checks.wording import capitalised
 from robustgate.core.errors import GateError, RequirementNotMet, number
-from robustgate.core.output import one_line
+from robustgate.core.output import OWED, one_line
 
 if TYPE_CHECKING:
     from robustgate.report.result import Result, Run
@@ -190,17 +190,13 @@ def answer(run: Run) -> tuple[str, str]:
 
 
 def debts(run: Run) -> list[str]:
-    return [one_line(f"still owed: {debt}") for debt in run.owed]
+    return [one_line(OWED + debt) for debt in run.owed]
 
 
 def when(run: Run) -> str:
     """When the run ended, by which a reader tells an old report from a current one."""
     created = str(run.provenance.get("created") or "")
     return one_line(created.replace("T", " ").replace("+00:00", " UTC"))
-
-
-def _is_debt(note: str, result: Result) -> bool:
-    return note in result.details.get("owed", ())
 
 
 def closing(run: Run) -> list[str]:
@@ -210,7 +206,7 @@ def closing(run: Run) -> list[str]:
     lines += _once_each("checkpoint", ((each.victim, checkpoint(each)) for each in run.results))
     lines += [f"note: {note}" for note in run.notes]
     passes = (each for each in run.results if each.passed)
-    notes = ((x.victim, note) for x in passes for note in x.notes if not _is_debt(note, x))
+    notes = ((x.victim, note) for x in passes for note in x.notes if not note.startswith(OWED))
     lines += _once_each("note", notes)
     if devices := sorted({each.provenance["device"] for each in run.results if each.provenance}):
         lines.append(f"device: {', '.join(devices)}")
