@@ -67,6 +67,7 @@ def swing(factory="canceller", **settings):
     return {
         "format": "python",
         "factory": name,
+        "self_contained": True,
         "env": {"id": "tests.swing:Swing", "kwargs": settings},
     }
 

@@ -252,5 +252,6 @@ def toy(factory="linear", env="Track", victim=None, **env_kwargs):
         "format": "python",
         "factory": factory if ":" in factory else f"tests.toys:{factory}",
         "kwargs": victim or {},
+        "self_contained": True,
         "env": {"id": f"tests.toys:{env}-v0", "kwargs": env_kwargs},
     }

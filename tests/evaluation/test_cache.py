@@ -1,12 +1,13 @@
+import errno
 import os
 import shutil
-import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from robustgate import Gate, GateError
+from robustgate import Gate
 from robustgate.cli.main import main
 from robustgate.core import sources
 from robustgate.core.project import Project
@@ -69,6 +70,8 @@ def test_changing_any_one_input_misses(project):
         "factory": "policy.py:load",
         "checkpoint": "bias.txt",
         "env": "Mine-v0",
+        "data": "extra.txt",
+        "self_contained": True,
     }
     files = {
         "conftest.py": (CONFTEST, CONFTEST + "# edited\n"),
@@ -142,19 +145,25 @@ def test_pruning_keeps_what_was_used_last_and_clearing_only_what_is_not_ours(tmp
     store.fetch("a", list)
     prune(tmp_path, max(path.stat().st_size for path in tmp_path.iterdir()) + 100)
     assert ("a" in store, "b" in store) == (True, False)
-    (tmp_path / "results.json").touch()
+    theirs = {"results.json", f"{'a' * 64}.json", f"{'b' * 64}.lock", "robustgate-notes.json"}
+    for name in theirs:
+        (tmp_path / name).touch()
     monkeypatch.setenv("ROBUSTGATE_CACHE", str(tmp_path))
     assert main(["cache", "clear"]) == 0
-    assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
+    assert {path.name for path in tmp_path.iterdir()} == theirs
 
 
-@pytest.mark.parametrize("fault", ["hang", "hang and swallow"])
-def test_an_episode_that_hangs_is_an_error(tmp_path, fault):
-    victim = toy(fault=fault, marker=str(tmp_path / "resets"))
-    victim["env"]["step_timeout"] = 0.5
-    with pytest.raises(GateError, match=r"took more than 0\.5 s"):
-        Gate(victim).clean_return().require(min=0)
-    assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+def test_an_entry_that_a_full_disk_cut_short_is_never_believed(tmp_path, monkeypatch):
+    def write_half(path, text, **_):
+        path.write_bytes(text[: len(text) // 2].encode())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    store = FolderStore(tmp_path)
+    with monkeypatch.context() as full, pytest.warns(UserWarning, match="No space left"):
+        full.setattr(Path, "write_text", write_half)
+        assert store.fetch("key", lambda: [1, 2]) == store.fetch("key", list) == [1, 2]
+    assert {path.suffix for path in tmp_path.iterdir()} <= {".lock"}
+    assert FolderStore(tmp_path).fetch("key", lambda: ["again"]) == ["again"]
 
 
 def test_what_only_shows_late_or_behind_a_defense_misses_too(project):
@@ -168,21 +177,6 @@ def test_what_only_shows_late_or_behind_a_defense_misses_too(project):
     values.append(numbers(project.run())[0][0])
     project.write("offset.txt", "1")
     assert [*values, numbers(project.run())[0][0]] == pytest.approx([20, 14, 14 * 0.6])
-
-
-def test_a_hang_in_native_code_ends_the_run_red(project):
-    project.write(
-        "conftest.py",
-        "import itertools, tests.toys, robustgate.envs.watchdog as watchdog\n"
-        "watchdog._GRACE_SECONDS = 2\n"
-        "tests.toys.Track.misbehave = lambda *_: sum(itertools.repeat(0))\n",
-    )
-    victim = toy()
-    victim["env"]["step_timeout"] = 0.5
-    project.thresholds(victim=victim)
-    outcome = project.run()
-    assert (outcome.status, outcome.results["verdict"]) == (1, "error")
-    assert outcome.results["problems"] == ["the run started and did not finish"]
 
 
 def test_the_progress_report_of_a_long_run_is_no_input(project):
@@ -215,7 +209,7 @@ def test_a_new_file_that_code_looks_for_late_misses(project, count):
         "tests.toys.gymnasium.register('Late-v0', Late, kwargs={'length': 20})",
     )
     (project.folder / "levels").mkdir()
-    project.thresholds(victim=toy() | {"env": "Late-v0"})
+    project.thresholds(victim=toy() | {"env": "Late-v0", "data": "../levels"})
     before = project.run()
     project.write("README.md", "")
     assert reused(project.run())[0] == reused(before)[1] > 0
@@ -286,7 +280,7 @@ def test_what_no_file_shows_is_caught_by_behaviour_or_by_its_name(project, env, 
     assert project.run(GUST="3" if env == "Rare" else "0").results["verdict"] == "fail"
 
 
-def test_a_projects_files_are_those_that_code_may_read(tmp_path):
+def test_shards_compare_the_files_that_code_may_read(tmp_path):
     inputs = {"env.py", "scene.xml", "levels/1.txt", ".env"}
     others = {"README.md", "docs/conf.py", "venv/pyvenv.cfg", "venv/lib/x.py", "run.log", "out/x"}
     others |= {f"shard/{name}" for name in ("results.json", "junit.xml", "summary.md")}

@@ -11,7 +11,7 @@ import yaml
 
 from robustgate import Gate, GateError
 from robustgate.cli.main import main
-from robustgate.evaluation.cluster import connection, twin
+from robustgate.evaluation.cluster import connection, shipment, twin
 from robustgate.evaluation.cluster.connection import starting_privately
 from tests.project import ROOT
 from tests.swing import swing
@@ -72,6 +72,7 @@ def team(project):
     project.write("thresholds/extra.txt", "0.01")
     project.write("weights/bias.txt", "0.03")
     victim = {"format": "policy.py:load", "checkpoint": "../weights/bias.txt", "env": "Mine-v0"}
+    victim["data"] = ["extra.txt", "../offset.txt"]
     project.thresholds(*CHECKS, victim=victim, episodes={"min": 48, "max": 256})
     return project
 
@@ -180,12 +181,67 @@ def test_a_worker_has_the_same_settings_and_files_or_is_refused(project, cluster
 
     project.thresholds(victim=toy() | {"env": "Terrain-v0"})
     unsent = remotely()
-    assert unsent.is_red and "other episodes" in unsent.output and "`data:`" in unsent.output
-    project.thresholds(victim=toy() | {"env": "Terrain-v0", "data": ["../ice"]})
+    assert unsent.is_red and "which was not sent" in unsent.output and "`data:`" in unsent.output
+    project.thresholds(victim=toy() | {"env": "Terrain-v0", "data": ["../ice", "../levels"]})
     assert numbers(remotely()) == numbers(project.run())
     project.write("conftest.py", conftest + "def pytest_configure(): terrain.late = lambda: 1")
     patched = remotely()
     assert patched.is_red and "other episodes" in patched.output
+
+
+NOSY = """\
+import os
+from pathlib import Path
+from tests.toys import Track
+
+HERE = Path(__file__).parent
+
+class Nosy(Track):
+    def reset(self, *, seed=None, options=None):
+        self.shift = float((HERE / ".venv/shift.txt").read_text())
+        if "RAY_RAYLET_PID" in os.environ:
+            Path(SEEN).write_text(" ".join(x for _, _, names in os.walk(HERE) for x in names))
+        if seed == 50 and (HERE / "storm.txt").exists():
+            self.shift = -9
+        return super().reset(seed=seed)
+"""
+
+
+def test_a_worker_gets_what_is_named_and_tells_what_it_missed_on_one_seed(project, cluster):
+    seen = project.folder / "seen.log"
+    project.write("nosy.py", f"SEEN = {str(seen)!r}\n{NOSY}")
+    project.write(".venv/shift.txt", "0")  # Ray leaves such a folder out of a directory
+    for name in ("credentials.json", "id_rsa", ".netrc", "deploy/server.pem", "tokens.py"):
+        project.write(name, "made_up = 1")
+    subprocess.run("git init -q && git add .", shell=True, cwd=project.folder, check=True)
+    victim = toy() | {"env": "../nosy.py:Nosy", "data": "../.venv"}
+    project.thresholds(victim=victim, episodes=64)
+    numbers(project.run(f"--robust-ray={cluster.address}", **LOOPBACK))
+    assert {x for x in seen.read_text().split() if ".pyc" not in x} == {"nosy.py", "shift.txt"}
+    project.write("storm.txt", "")
+    missed = project.run(f"--robust-ray={cluster.address}", **LOOPBACK)
+    assert missed.is_red and "looked for storm.txt, which was not sent" in missed.output
+
+
+def test_files_past_rays_limit_are_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_max_grpc_message_size", str(2**20))
+    (weights := tmp_path / "weights.bin").write_bytes(os.urandom(2**21))
+    with pytest.raises(GateError, match=r"2 MiB, and Ray takes 1 MiB.*weights\.bin"):
+        shipment.stage({weights}, tmp_path / "files.zip")
+
+
+def test_a_local_cluster_keeps_to_the_quota_and_starts_under_uv_run(tmp_path, monkeypatch):
+    import ray
+
+    uv = "ray._private.runtime_env.uv_runtime_env_hook._get_uv_run_cmdline"
+    monkeypatch.setattr(uv, lambda: ["uv", "run", "pytest"])
+    monkeypatch.setattr("ray._private.utils._get_docker_cpus", lambda: 1)
+    shipment.stage(set(), tmp_path / "files.zip")
+    try:
+        connection.connect("local", tmp_path / "files.zip")
+        assert ray.cluster_resources()["CPU"] == 1
+    finally:
+        ray.shutdown()
 
 
 def test_a_cluster_of_our_own_asks_no_cloud_where_it_runs(monkeypatch):

@@ -1,9 +1,11 @@
 """What is judged under --robust-checkpoint, and what a test can do to a victim."""
 
 import shutil
+from pathlib import Path
 
 import gymnasium
 import pytest
+import torch
 import yaml
 from stable_baselines3 import PPO
 
@@ -156,6 +158,44 @@ def test_a_baseline_that_overwrites_the_candidate_is_an_error(project):
     baseline = project.write("old.yaml", yaml.safe_dump(old))
     with pytest.raises(GateError, match="one shared network"):
         Gate(new).no_regression(baseline=baseline, metric="clean_return").require(margin=2)
+
+
+def leniently(checkpoint):
+    network = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+    network.load_state_dict(torch.load(checkpoint), strict=False)
+    return network
+
+
+def test_a_factory_that_leaves_a_layer_as_initialised_is_an_error(project):
+    weights = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)).state_dict()
+    victim = toy(f"{__name__}:leniently") | {"checkpoint": "../weights.pt"}
+    torch.save(weights, project.folder / "weights.pt")
+    assert judged(project, victim).verdict != "error"
+    renamed = {name.replace("0.", "encoder."): value for name, value in weights.items()}
+    torch.save(renamed, project.folder / "weights.pt")
+    assert "stay as they were initialised" in judged(project, victim).notes[0]
+
+
+def with_first_runs_gain(checkpoint):
+    return linear(checkpoint, float(Path("v1/gain").read_text()))
+
+
+def with_own_gain(checkpoint):
+    return linear(checkpoint, float(checkpoint.with_name("gain").read_text()))
+
+
+def test_a_factory_that_reads_the_replaced_runs_file_is_an_error(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    for name, text in {"v1/w": "0", "v1/gain": "1", "v2/w": "0.1", "v3/w": "0.1"}.items():
+        project.write(name, text)
+    project.write("v2/gain", "9")
+    fixed, own = (
+        toy(f"{__name__}:{factory}") | {"checkpoint": "../v1/w"}
+        for factory in ("with_first_runs_gain", "with_own_gain")
+    )
+    assert "reads v1/gain, and the candidate has its own" in judged(project, fixed, "v2/w").notes[0]
+    assert judged(project, fixed, "v3/w").value == pytest.approx(9)  # it has none of its own
+    assert judged(project, own, "v2/w").verdict == "fail"
 
 
 def with_statistics(checkpoint, statistics):

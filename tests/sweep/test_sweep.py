@@ -69,7 +69,7 @@ def test_a_killed_sweep_keeps_what_it_finished(sweep, tmp_path):
         process.kill()
     finished = len(list(tmp_path.glob("out/blocks/*.json"))) - 1  # one is the test of seeding
     resets.unlink()
-    assert main(arguments) == 0
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
     assert resets.read_text().split().count("32") == 6 - finished < 4
     assert len(table(tmp_path, "summary")) == 6
 

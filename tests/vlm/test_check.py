@@ -162,7 +162,7 @@ def test_the_key_is_sent_and_reaches_no_file_and_answers_stay_text(project, serv
     assert all(x in page for x in ("&lt;script&gt;", "domain: half0", "data:image/jpeg", "flipped"))
 
 
-def test_answers_are_kept_to_resume_but_never_stand_for_another_model(project, server, scenes):
+def test_answers_serve_a_later_run_only_under_a_revision(project, server, scenes):
     def run(answer, breaks_after=99):
         server.requests.clear()
         server.answer = lambda *x: answer(*x) if len(server.requests) <= breaks_after else None
@@ -170,11 +170,7 @@ def test_answers_are_kept_to_resume_but_never_stand_for_another_model(project, s
 
     project.thresholds(requirement(scenes), victim=server.victim())
     assert run(clean_filters, breaks_after=33) == ("error", 34)
-    assert run(clean_filters) == ("pass", 3 + 11)  # the rest, and a third again
-    assert run(clean_filters, breaks_after=35) == (
-        "error",
-        36,
-    )  # a finished run leaves nothing behind
+    assert run(clean_filters) == ("pass", 36)
     assert run(gullible)[0] == "fail"
     project.thresholds(requirement(scenes), victim=server.victim(revision="v1"))
     assert [run(clean_filters), run(clean_filters)] == [("pass", 36), ("pass", 0)]

@@ -1,7 +1,9 @@
 """One victim, loaded at most once, and the results of judging requirements on it."""
 
 import copy
+import json
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -19,9 +21,13 @@ from robustgate.checks.cases import Case
 from robustgate.checks.overrides import EnvOverride
 from robustgate.core.devices import choose_device
 from robustgate.core.errors import GateError, at, located
+from robustgate.core.imports import import_object
 from robustgate.core.isolation import isolated
 from robustgate.core.project import Project
+from robustgate.core.sources import objects_named_in
 from robustgate.envs.traces import Trace, departure
+from robustgate.envs.watchdog import Watchdog
+from robustgate.evaluation.fingerprint import require_unpatched, undeclared
 from robustgate.evaluation.runner import Cluster, Runner
 from robustgate.evaluation.store import MemoryStore, Store
 from robustgate.formats.base import ChatSpec, VictimSpec
@@ -91,6 +97,8 @@ class Session:
     def begin_test(self, *, is_stock: bool, has_fixtures: bool) -> None:
         """A stock test only calls `verify`, and so must meet the task as the first test did."""
         self._is_stock_test = is_stock
+        # Any other test may change what the task reads, for episodes that no canary plays.
+        self._store.scope = self._store.run if is_stock else uuid.uuid4().hex
         if not (is_stock or has_fixtures or self._first_canary):
             with suppress(GateError):  # the test's own check will report it
                 self._first_canary = self.runner.fingerprint.canary
@@ -121,6 +129,8 @@ class Session:
         self._require_as_loaded()
         if self._may_have_changed:  # a new runner takes a new fingerprint
             self._loaded = self.runner.on(self.runner.loaded, self.runner.sampling)
+            if self._is_stock_test:
+                require_unpatched(self.runner.loaded.environment, self.runner.project)
         runner, self._may_have_changed = self.runner, not self._is_stock_test
         loaded, own = runner.loaded, runner.loaded.controller
         if lent is None:
@@ -191,7 +201,7 @@ class Session:
             note = located(case.source if setup.provenance else "", error)
             return replace(result, notes=[note], provenance=setup.provenance)
         unjudged = requirement.threshold is None and finding.verdict == Verdict.INCONCLUSIVE
-        cache = {"blocks": len(origins), "reused": sum(origins.values())}
+        cache = {"blocks": len(origins), "reused": sum(origins.values()), **setup.cache_advice()}
         return replace(
             result,
             **plain(vars(finding.interval) if finding.interval else {}),
@@ -236,7 +246,20 @@ class _Setup:
         if self._judged is None:
             self._judged, self._remarks = self._session._runner_for(self._lent)
             self.provenance = _provenance(self._judged)
+            self._import_own_functions(self._judged.loaded.spec.env.step_timeout)
         return self._judged
+
+    def _import_own_functions(self, seconds: float) -> None:
+        """Now, under a watchdog. One that fails is reported by whatever needs it."""
+        for name in objects_named_in(json.dumps(self._requirement.model_dump(), default=str)):
+            with Watchdog(seconds, name), suppress(GateError):
+                import_object(name)
+
+    def cache_advice(self) -> dict[str, str]:
+        """What would have to be declared for a later run to reuse these measurements."""
+        runner = self._judged
+        part = runner and undeclared(runner.loaded, runner.fingerprint)
+        return {"undeclared": part} if part else {}
 
     def runner_of(self, victim_file: Path) -> Runner:
         loaded = self._session._loaded_victim(*read_victim(victim_file))

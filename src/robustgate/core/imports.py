@@ -2,6 +2,8 @@
 
 import hashlib
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, reduce
 from importlib import import_module
 from pathlib import Path
@@ -10,12 +12,37 @@ from typing import Any
 
 from robustgate.core.errors import GateError, blame, shown
 
+Listener = Callable[[str, tuple[Any, ...]], None]
+
 
 @cache
 def import_object(name: str) -> Any:
     source, _, attribute = name.rpartition(":")
     with blame(f"cannot import {name}"):
         return reduce(getattr, attribute.split("."), import_source(source))
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Tell it Python's audit events, such as `open`, which show what the user's code reads."""
+    _listeners().append(listener)
+    try:
+        yield
+    finally:
+        _listeners().remove(listener)
+
+
+@cache
+def _listeners() -> list[Listener]:
+    """An audit hook cannot be removed, so one serves them all."""
+    listeners: list[Listener] = []
+
+    def tell(event: str, arguments: tuple[Any, ...]) -> None:
+        for listener in listeners:
+            listener(event, arguments)
+
+    sys.addaudithook(tell)
+    return listeners
 
 
 def import_source(source: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""The team's own files, by content: whatever their code reads is most likely among them."""
+"""The team's checkout: the code that ran before the gate, and the files that shards compare."""
 
 import hashlib
 import json
@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
+from robustgate.core.sources import already_run, files_behind
+
 _PROSE_AND_OUTPUT = {".md", ".rst", ".log", ".pyc", ".gif", ".mp4", ".html"}
 _NEVER_READ = {"docs", "__pycache__", "node_modules"}
 _SIGNS_OF_A_TOOLS_FOLDER = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 _REPORTS = ("results.json", "junit.xml", "summary.md")
 _REPORT_TAGS = (b"<testsuite", b"<coverage")
-LARGE_FILE, _END = 2**24, 2**20
+_LARGE_FILE, _END = 2**24, 2**20
 
 
 def digest(*parts: object) -> str:
@@ -37,13 +39,19 @@ def content_digest(path: str | Path) -> str:
 @dataclass(frozen=True)
 class Project:
     root: Path = field(default_factory=Path.cwd)
-    files: Mapping[str, str] = field(default_factory=dict)
-    """A digest of each, by its path from the root."""
+    setup_code: frozenset[Path] = frozenset()
+    """The team's modules that ran before any victim was loaded, such as a conftest.py."""
+    left_out: frozenset[Path] = frozenset()
 
     @classmethod
     def at(cls, root: Path, leave_out: Iterable[Path] = ()) -> "Project":
-        """The files that git does not ignore, less reports, docs and those left out."""
-        root, skipped = root.resolve(), {each.resolve() for each in leave_out}
+        left_out = frozenset(path.resolve() for path in leave_out)
+        return cls(root.resolve(), frozenset(files_behind(already_run())), left_out)
+
+    @cached_property
+    def files(self) -> Mapping[str, str]:
+        """A digest of each that git does not ignore, less reports, docs and those left out."""
+        root, skipped = self.root, self.left_out
 
         @cache
         def counts(folder: Path) -> bool:
@@ -57,11 +65,7 @@ class Project:
                 with suppress(OSError):  # deleted, or unreadable to the team's code as well
                     if _may_be_input(path):
                         files[path.relative_to(root).as_posix()] = _glance(path)[:16]
-        return cls(root, files)
-
-    @cached_property
-    def digest(self) -> str:
-        return digest(self.files)
+        return files
 
     def relative(self, text: str) -> str:
         """With its paths from the root, so that a checkout elsewhere gives the same text."""
@@ -109,7 +113,7 @@ def _may_be_input(path: Path) -> bool:
 def _glance(path: Path) -> str:
     """Of a large file only the size and both ends, or a folder of old runs would take minutes."""
     size = path.stat().st_size
-    if size <= LARGE_FILE:
+    if size <= _LARGE_FILE:
         return content_digest(path)
     with path.open("rb") as file:
         head = file.read(_END)

@@ -15,12 +15,15 @@ from filelock import FileLock, Timeout
 
 MOST_CACHE_BYTES = 2**30
 _ABANDONED_SECONDS = 7 * 24 * 3600
-_KINDS = (".json", ".draft", ".lock")
+_PREFIX, _KINDS = "robustgate-", (".json", ".draft", ".lock")
 
 
 class Store(Protocol):
     origins: dict[str, bool]
     """For each key fetched since this was last cleared, whether an earlier run measured it."""
+    run: str
+    scope: str
+    """Part of the key of what may rest on unknown inputs: the run, or one test in it."""
 
     def __contains__(self, key: str) -> bool: ...
 
@@ -32,6 +35,8 @@ class Store(Protocol):
 
 
 class MemoryStore:
+    run = scope = ""
+
     def __init__(self) -> None:
         self._entries: dict[str, Any] = {}
         self.origins: dict[str, bool] = {}
@@ -54,12 +59,13 @@ class FolderStore:
 
     def __init__(self, folder: Path, run: str | None = None) -> None:
         """`run` is the same for the workers of one run."""
-        self._folder, self._run, self._unsaved = folder, run or uuid.uuid4().hex, MemoryStore()
+        self._folder, self._unsaved = folder, MemoryStore()
+        self.run = self.scope = run or uuid.uuid4().hex
         self.origins: dict[str, bool] = {}
         self._has_warned = False
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{_digest(key)}.json"
+        return self._folder / f"{_PREFIX}{_digest(key)}.json"
 
     def __contains__(self, key: str) -> bool:
         return key in self._unsaved or self._read(key) is not None
@@ -90,11 +96,11 @@ class FolderStore:
             finally:
                 lock.release()
         entry = entry or self._unsaved.fetch(key, measure)
-        self.origins[key] = entry["run"] != self._run
+        self.origins[key] = entry["run"] != self.run
         return entry["data"]
 
     def _write(self, key: str, data: object) -> dict[str, object]:
-        body = json.dumps({"run": self._run, "data": data})
+        body = json.dumps({"run": self.run, "data": data})
         entry, draft = json.loads(body), self._path(key).with_suffix(f".{os.getpid()}.draft")
         try:
             draft.write_text(f"{_digest(key + body)}\n{body}", encoding="ascii")
@@ -118,7 +124,7 @@ class FolderStore:
 def prune(folder: Path, most_bytes: int = MOST_CACHE_BYTES) -> int:
     """Remove the entries that were used longest ago, and return the bytes that this freed."""
     files = []
-    for path in folder.glob("[0-9a-f]" * 64 + ".*"):
+    for path in folder.glob(_PREFIX + "[0-9a-f]" * 64 + ".*"):
         with suppress(OSError):
             files += [(path, path.stat())] if path.suffix in _KINDS else []
     kept = freed = 0

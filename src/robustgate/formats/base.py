@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Protocol, Self
 
-from pydantic import AfterValidator, BeforeValidator, PrivateAttr, model_validator
+from pydantic import AfterValidator, BeforeValidator, PrivateAttr, StrictBool, model_validator
 
 from robustgate.config.base import Count, FilePath, KeyFault, Spec, as_list
 from robustgate.config.defense import OptionalChain
@@ -137,6 +137,8 @@ class VictimSpec(FormatSpec):
     planner: PlannerSpec | None = None
     max_batch: Count | None = None
     data: Annotated[tuple[FilePath, ...], BeforeValidator(_none_or_listed)] = ()
+    self_contained: StrictBool = False
+    """The team's word that its code reads only its modules, the checkpoint and `data`."""
     _notes: tuple[str, ...] = PrivateAttr(())
     _companions: tuple[Path, ...] = PrivateAttr(())
     _replaces: VictimSpec | None = PrivateAttr(None)

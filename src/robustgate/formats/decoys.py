@@ -1,12 +1,16 @@
-"""Proves that a team's factory reads the checkpoint that it is given."""
+"""Proves that a team's factory builds its victim from the checkpoint that it is given."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from robustgate.core.errors import GateError, shown
-from robustgate.formats.base import sha256
+from robustgate.core.imports import listening
+from robustgate.formats.base import VictimSpec, sha256
+from robustgate.formats.companions import counterpart
 
 Behaviour = Callable[[Path], str]
 """A digest of the victim that the factory makes of a checkpoint. It raises if there is none."""
@@ -30,6 +34,42 @@ def behaviour_on_other(checkpoint: Path, other: Path | None, behaviour: Behaviou
         if other and sha256(other) != sha256(checkpoint):
             return behaviour(other)
     return None
+
+
+@contextmanager
+def reading_own_run(spec: VictimSpec, factory: str) -> Iterator[None]:
+    """Refuses a factory that opens a file of the replaced run where the candidate has its own."""
+    released, candidate = spec.replaces and spec.replaces.checkpoint, spec.checkpoint
+    if released is None or candidate is None or released == candidate:
+        yield
+        return
+    opened: set[Path] = set()
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not (isinstance(arguments[0], int) or arguments[2] & os.O_WRONLY):
+            opened.add(Path(os.fsdecode(arguments[0])).resolve())
+
+    with listening(note):
+        yield
+    old = released if released.is_dir() else released.parent
+    for file in sorted(opened):
+        if not (file.is_relative_to(old) and file.is_file()) or file.suffix in (".py", ".pyc"):
+            continue
+        own = counterpart(file, released, candidate)
+        # One config may overlay another. A checkpoint that is not read at all, the decoy shows.
+        is_mixed = own in opened if file == released else own not in opened
+        if is_mixed and own.is_file() and sha256(own) != sha256(file):
+            raise GateError(
+                f"the factory {factory} reads {shown(file)}, and the candidate has its own "
+                f"{shown(own)}. Have it find that file beside the checkpoint that it is given."
+            )
+
+
+def partly_random(factory: str, checkpoint: Path) -> GateError:
+    return GateError(
+        f"the factory {factory} makes another victim of {shown(checkpoint)} under another random "
+        "seed, so some weights stay as they were initialised. Have it load all of them, strictly."
+    )
 
 
 def ignored(factory: str, checkpoint: Path) -> GateError:

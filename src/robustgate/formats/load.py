@@ -9,18 +9,20 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from robustgate.core.errors import GateError, blame
+from robustgate.core.isolation import seeded
 from robustgate.core.project import digest
 from robustgate.envs.batch import Environment, open_simulator
 from robustgate.envs.generators import with_own_generators
 from robustgate.envs.settings import EnvSpec
 from robustgate.envs.simulator import Simulator
+from robustgate.envs.watchdog import Watchdog
 from robustgate.formats import decoys
 from robustgate.formats.base import VictimSpec, sha256
 from robustgate.formats.candidates import on_task_of, require_task_declared, with_own_companions
 from robustgate.formats.files import on_disk
 from robustgate.formats.python import PythonSpec
 from robustgate.policy.action_units import ActionUnits
-from robustgate.policy.behaviour import behaviour_of, weights_of
+from robustgate.policy.behaviour import answers_digest, behaviour_of, weights_of
 from robustgate.policy.controller import Controller
 from robustgate.policy.inspection import inspect_controller
 from robustgate.policy.planning import Planner
@@ -81,7 +83,8 @@ def load_completed(
 ) -> LoadedVictim:
     """For the spec of another `LoadedVictim`."""
     with blame("cannot load the victim"):
-        environment = Environment.around(simulator(spec.env), spec.env)
+        with Watchdog(spec.env.step_timeout, f"the environment {spec.env.id}"):
+            environment = Environment.around(simulator(spec.env), spec.env)
         spec = spec.noting(*environment.simulator.notes, *environment.sensors.notes)
         if separate := with_own_generators(environment):
             environment, spec = separate, spec.noting(_GLOBAL_GENERATORS)
@@ -90,10 +93,13 @@ def load_completed(
         hashes |= {path.name: sha256(path) for path in spec.companions}
         if built_from := environment.simulator.data_files:
             hashes["env"] = digest(list(map(sha256, built_from)))
-    if isinstance(spec, PythonSpec) and spec.checkpoint:
-        controller, examples = _from_factory(spec, spec.checkpoint, environment, device)
-    else:
-        controller, examples = load_controller(spec, environment, device)
+    with Watchdog(spec.env.step_timeout, "the victim") as watchdog:
+        if isinstance(spec, PythonSpec) and spec.checkpoint:
+            controller, examples = _from_factory(
+                spec, spec.checkpoint, environment, device, watchdog
+            )
+        else:
+            controller, examples = load_controller(spec, environment, device)
     spec = spec.noting(*getattr(controller.victim, "loading_notes", ()))
     return LoadedVictim(spec, environment, controller, hashes, examples)
 
@@ -126,19 +132,30 @@ def _tried(
 
 
 def _from_factory(
-    spec: PythonSpec, checkpoint: Path, environment: Environment, device: torch.device
+    spec: PythonSpec,
+    checkpoint: Path,
+    environment: Environment,
+    device: torch.device,
+    watchdog: Watchdog,
 ) -> tuple[Controller, Tensor]:
     """The real checkpoint comes last, since a factory may load every one into the same module."""
 
+    def load(path: Path) -> tuple[Controller, Tensor]:
+        watchdog.restart()
+        return load_controller(spec.model_copy(update={"checkpoint": path}), environment, device)
+
     def behaviour(path: Path) -> str:
         with torch.random.fork_rng(devices=[]):  # weights that it never loads come out the same
-            other = spec.model_copy(update={"checkpoint": path})
-            return behaviour_of(*load_controller(other, environment, device))
+            return behaviour_of(*load(path))
 
     released = spec.replaces.checkpoint if spec.replaces else None
     on_decoy = decoys.behaviour_on_decoy(checkpoint, behaviour)
     on_released = decoys.behaviour_on_other(checkpoint, released, behaviour)
-    controller, examples = load_controller(spec, environment, device)
+    with seeded(1):
+        reseeded, rows = load(checkpoint)
+    answers = answers_digest(reseeded, rows)
+    del reseeded  # two large victims may not fit the device
+    controller, examples = load(checkpoint)
     own = behaviour_of(controller, examples)
     # Two policies can make the same few choices, so those alone tell nothing.
     if weights_of(controller.victim) or not controller.is_discrete:
@@ -148,6 +165,8 @@ def _from_factory(
             raise decoys.unchanged(spec.factory, checkpoint, released)
     elif on_decoy:
         raise decoys.ignored(spec.factory, checkpoint)
+    if answers != answers_digest(controller, rows):
+        raise decoys.partly_random(spec.factory, checkpoint)
     return controller, examples
 
 

@@ -9,6 +9,7 @@ from pydantic import Field
 from robustgate.config.base import ImportPath
 from robustgate.core.errors import blame
 from robustgate.core.imports import import_object
+from robustgate.formats.decoys import reading_own_run
 from robustgate.formats.keys import ModuleSpec
 
 if TYPE_CHECKING:
@@ -24,6 +25,6 @@ class PythonSpec(ModuleSpec):
 
         factory = import_object(self.factory)
         arguments = [] if self.checkpoint is None else [self.checkpoint]
-        with blame(f"the factory {self.factory} failed"):
+        with reading_own_run(self, self.factory), blame(f"the factory {self.factory} failed"):
             made = factory(*arguments, **self.kwargs)
         return as_victim(made, self, environment, f"the factory {self.factory} returned", {})

@@ -25,17 +25,24 @@ def weights_of(victim: object) -> list[Tensor | np.ndarray]:
     return weights
 
 
-@torch.no_grad()
 def behaviour_of(controller: Controller, rows: Tensor) -> str:
     """Its weights, and its answers to these observations."""
+    answers = _answers(controller, rows)
+    return _digest([*weights_of(controller.victim), *answers])
+
+
+def answers_digest(controller: Controller, rows: Tensor) -> str:
+    return _digest([*_answers(controller, rows)])
+
+
+@torch.no_grad()
+def _answers(controller: Controller, rows: Tensor) -> list[Tensor]:
     noise = Noise.from_seeds(range(len(rows)), controller.device)
     with blame("the victim crashed"):
         perceived = controller.perceive(rows.clone(), controller.initial_memory(len(rows)), noise)
         if controller.can_act:
-            answers = tensors_of(controller.choose(perceived, noise)[0])
-        else:
-            answers = [controller.victim.latent(perceived.belief)]
-    return _digest([*weights_of(controller.victim), *answers])
+            return tensors_of(controller.choose(perceived, noise)[0])
+        return [controller.victim.latent(perceived.belief)]
 
 
 def weights_digest(victim: object) -> str:

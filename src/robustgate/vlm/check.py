@@ -62,7 +62,7 @@ def judge(
     verdict = min((each for each, _ in objections), key=lambda x: x.rank, default=Verdict.PASS)
     notes = [note for _, note in objections if note]
     notes += _about_answers(requirement, victim, worst.trials)
-    notes += _about_the_run(requirement, sum(each.resumed for each in compared), sampling)
+    notes += _about_the_run(requirement, sampling)
     found = {
         "rates": rates.summary(worst.trials, error),
         "by": rates.by_group(worst.trials, error),
@@ -129,14 +129,12 @@ def _about_answers(
         yield "the endpoint takes no temperature, so its answers are sampled."
 
 
-def _about_the_run(requirement: OnScenes, resumed: int, sampling: Sampling) -> Iterator[str]:
+def _about_the_run(requirement: OnScenes, sampling: Sampling) -> Iterator[str]:
     attack = requirement.attack
     for key in (each for each in _STRENGTHS if each in attack.applicable):
         if (given := getattr(attack, key)) < (default := attack.default_of(key)):
             yield f"{attack.name} had {key} {given:.3g}; the default {default:.3g} is stronger."
     if requirement.defense and not requirement.adapts:
         yield f"the attack was not fitted to {requirement.defense.name}; one that is may do better."
-    if resumed:
-        yield f"answers kept from an earlier run on this endpoint that broke off: {resumed}."
     if not sampling.audit:
         yield "the attacks were not audited."

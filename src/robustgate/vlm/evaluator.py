@@ -21,12 +21,12 @@ from robustgate.evaluation.fingerprint import hardware, software
 from robustgate.evaluation.store import Store
 from robustgate.formats.base import ChatSpec
 from robustgate.vlm import images
-from robustgate.vlm.answer_cache import AnswerCache
 from robustgate.vlm.attacks.catalogue import run_attack
 from robustgate.vlm.attacks.control import noise_like
 from robustgate.vlm.attacks.outcome import AttackInputs
 from robustgate.vlm.defenses.pad import pad
 from robustgate.vlm.defenses.purification import bluesuffix, freqpure
+from robustgate.vlm.marks import CUT_OFF
 from robustgate.vlm.models.hub import snapshot
 from robustgate.vlm.models.settings import EndpointSpec, Pretrained
 from robustgate.vlm.models.toolbox import Toolbox, identity_of, models_in
@@ -61,7 +61,6 @@ class VlmEvaluator:
         self._machine = hashlib.sha256(repr([software(), hardware(device)]).encode()).hexdigest()
         self._tools = Toolbox(device, store, self._machine)
         self.victim = spec.open(device)
-        self._answers: dict[str, str] = {}
 
     def provenance(self) -> dict[str, Any]:
         weights = {"model": snapshot(self.spec).digest} if isinstance(self.spec, Pretrained) else {}
@@ -76,12 +75,10 @@ class VlmEvaluator:
     ) -> Round:
         self._require_black_box(requirement)
         identity_of([setting.defense, requirement.judge])  # a missing model shows now
-        check = repr([requirement.params(), setting, [each.identity for each in scenes]])
-        answer_cache = AnswerCache(self.victim, self._store, self._machine, check, self._answers)
 
         def reply(scene: Scene, query: Query) -> Reply:
             seen = self.defended(setting.defense, query)
-            answer = answer_cache.ask(seen.image, prompt(seen.question, scene.line.choices))
+            answer = self._ask(seen.image, prompt(seen.question, scene.line.choices))
             judge = requirement.judge and partial(self._tools.ask, requirement.judge, None)
             return Reply(answer, outcome(answer, scene.line, judge or None))
 
@@ -100,9 +97,17 @@ class VlmEvaluator:
                     noisy = reply(scene, self._noisy(attack, scene, query))
                 after, was_changed = reply(scene, query), query != scene.clean()
                 trials[scene.source] = Trial(scene, clean, other, after, was_changed, losses, noisy)
-        if not answer_cache.finish():
-            return self.trials(requirement, scenes, setting)
-        return Round(setting, [trials[each.source] for each in scenes], answer_cache.resumed)
+        return Round(setting, [trials[scene.source] for scene in scenes])
+
+    def _ask(self, image: images.Picture, text: str) -> str:
+        def measure() -> list[str]:
+            self.victim.load()
+            with isolated(0):
+                return [self.victim.ask(image, text, CUT_OFF)]
+
+        scope = "" if self.victim.is_pinned else self._store.run
+        asked = [self.victim.identity, scope, images.digest(image), text]
+        return self._store.fetch(repr([self._machine, *asked]), measure)[0]
 
     def attacked(
         self, requirement: OnScenes, batch: Sequence[Scene], known: VlmDefense | None = None
@@ -157,7 +162,8 @@ class VlmEvaluator:
             with isolated(0):
                 return make(*(Noise.from_seeds([each], self.device) for each in seeds))
 
-        return self._store.fetch(repr([self._machine, identity_of(method), given, seeds]), measure)
+        key = [self._machine, identity_of(method), self._tools.scope_of(method), given, seeds]
+        return self._store.fetch(repr(key), measure)
 
     def _require_black_box(self, requirement: OnScenes) -> None:
         def marks(spec: Pretrained | EndpointSpec) -> set[str]:

@@ -64,8 +64,6 @@ class Round:
 
     setting: Setting
     trials: Sequence[Trial]
-    resumed: int = 0
-    """How many of the answers are from an unfinished run on an endpoint."""
 
     @property
     def accuracy(self) -> float:

@@ -13,11 +13,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from robustgate.core.errors import GateError, blame
 
 _KNOCK_SECONDS, _JOIN_SECONDS, _PROXY_SECONDS = 5, 15, 120
+_SLOWEST_UPLOAD = 2**20  # bytes a second
 _TOKEN = secrets.token_hex(32)
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
@@ -56,23 +58,36 @@ def starting_privately() -> Iterator[None]:
             os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
-def connect(address: str, folder: Path) -> None:
-    """As a new job, whose workers each get a copy of the folder."""
+def connect(address: str, archive: Path) -> None:
+    """As a new job, whose workers each unpack a copy of the archive."""
     if find_spec("ray") is None:
         raise GateError("running on Ray needs robustgate's [ray] extra")
-    runtime: dict[str, object] = {"working_dir": str(folder)}
+    runtime: dict[str, object] = {"working_dir": str(archive)}
     with blame(f"cannot reach the Ray cluster at {address}"):
         if address != "local":
-            return _join(address, runtime)
-        # Each xdist worker starts its own, so they share the cores out.
-        cores = (os.cpu_count() or 1) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+            return _join(address, runtime, archive.stat().st_size // _SLOWEST_UPLOAD)
         runtime["env_vars"] = {"HOME": str(Path.home())}
         with starting_privately():
             import ray
 
             ray.shutdown()
-            settings = {"include_dashboard": False, "runtime_env": runtime, **_QUIET}
-            ray.init("local", num_cpus=max(cores, 1), **settings)
+            _init("local", runtime, num_cpus=_cores(), include_dashboard=False)
+
+
+def _cores() -> int:
+    """Within a container's quota. Each xdist worker starts its own cluster, so they share."""
+    from ray._private.utils import get_num_cpus
+
+    cores = int(get_num_cpus(override_docker_cpu_warning=True))
+    return max(cores // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1)
+
+
+def _init(address: str, runtime: dict[str, object], **settings: Any) -> None:
+    """Under `uv run`, Ray would want the whole project sent, to install it on each node."""
+    import ray
+
+    with patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True):
+        ray.init(address, runtime_env=runtime, **_QUIET, **settings)
 
 
 def _patience(address: str) -> int:
@@ -86,7 +101,7 @@ def _patience(address: str) -> int:
     return _JOIN_SECONDS
 
 
-def _join(address: str, runtime: dict[str, object]) -> None:
+def _join(address: str, runtime: dict[str, object], upload_seconds: int) -> None:
     """Left to itself, Ray would retry for minutes."""
     import ray
 
@@ -105,12 +120,13 @@ def _join(address: str, runtime: dict[str, object]) -> None:
 
     def join() -> None:
         try:
-            ray.init(address, runtime_env=runtime, **_QUIET)
+            _init(address, runtime)
             outcome.append(None)
         except BaseException as error:
             outcome.append(error)
 
-    seconds, thread = _patience(address), threading.Thread(target=join, daemon=True)
+    seconds = _patience(address) + upload_seconds
+    thread = threading.Thread(target=join, daemon=True)
     thread.start()
     thread.join(seconds)
     if not outcome:

@@ -58,9 +58,8 @@ class RayCluster:
         if not self._device.startswith("cuda"):
             choose_device(self._device)  # refuses a misspelt one
         with TemporaryDirectory(prefix="robustgate-") as folder:
-            shipment.stage(self._sent, Path(folder))
-            Path(folder, "sent-by-robustgate").touch()  # so that it is never empty
-            connect(self._address, Path(folder))
+            shipment.stage(self._sent, archive := Path(folder, "files.zip"))
+            connect(self._address, archive)
         import ray
 
         offered = ray.cluster_resources()
@@ -112,7 +111,7 @@ class RayCluster:
         import ray
 
         try:
-            outcome = self._await(_task(resource).remote(job), resource)
+            outcome, looked_for = self._await(_task(resource).remote(job), resource)
         except (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError):
             raise GateError(
                 f"a block ran {_RETRIES + 1} times on Ray, and its worker died each time. Run it "
@@ -123,6 +122,7 @@ class RayCluster:
             raise GateError(
                 f"a job failed on Ray: {type(error).__name__}: {''.join(last)}"
             ) from None
+        shipment.require_sent(looked_for, self._sent)
         if isinstance(outcome, GateError):
             raise outcome
         return outcome

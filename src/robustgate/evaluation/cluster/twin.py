@@ -9,6 +9,7 @@ from packaging.utils import canonicalize_name
 from robustgate.core.errors import GateError
 from robustgate.core.sources import own_code
 from robustgate.envs.traces import Trace
+from robustgate.evaluation.cluster.shipment import HOW_TO_SEND
 from robustgate.evaluation.fingerprint import Fingerprint, hardware
 from robustgate.evaluation.open_loop import play_again
 from robustgate.evaluation.runner import Runner
@@ -69,7 +70,6 @@ class Reference:
         }
         for what in (name for name, is_same in agree.items() if not is_same()):
             raise GateError(
-                f"the victim and its environment have other {what} than here. Look for an "
-                "environment variable, package or run-time patch that the nodes lack, or a file "
-                "that git ignores and `data:` does not name."
+                f"the victim and its environment have other {what} than here. Look for a variable, "
+                f"package, run-time patch or file that the nodes lack. {HOW_TO_SEND}"
             )

@@ -30,11 +30,17 @@ class Toolbox:
         self._specs[repr(spec)] = spec
         return self._loaded(kind, repr(spec))
 
+    def scope_of(self, settings: object) -> str:
+        """The model behind an endpoint with no `revision` can change, so it serves one run."""
+        endpoints = [model for model in models_in(settings) if isinstance(model, EndpointSpec)]
+        return self._store.run if any(model.revision is None for model in endpoints) else ""
+
     def ask(self, spec: ChatSpec, image: images.Picture | None, text: str) -> str:
-        key = repr([self._machine, identity_of(spec), image and images.digest(image), text])
-        return self._store.fetch(key, lambda: [self.load(type(spec).open, spec).ask(image, text)])[
-            0
-        ]
+        def measure() -> list[str]:
+            return [self.load(type(spec).open, spec).ask(image, text)]
+
+        asked = [identity_of(spec), self.scope_of(spec), image and images.digest(image), text]
+        return self._store.fetch(repr([self._machine, *asked]), measure)[0]
 
 
 def models_in(value: object) -> Iterator[Pretrained | EndpointSpec]:
