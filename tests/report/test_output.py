@@ -55,6 +55,15 @@ def test_a_teams_file_among_our_reports_stays_and_ours_turn_red(tmp_path, name):
     assert green_files(tmp_path) == []
 
 
+def test_a_summary_that_somebody_wrote_in_is_theirs(tmp_path):
+    write_reports(GREEN, tmp_path)
+    path = tmp_path / "summary.md"
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert is_ours(path)
+    path.write_text(f"{path.read_text()}Signed off after the field trial.\n")
+    assert not is_ours(path)
+
+
 def test_a_file_that_appears_during_the_run_stays(tmp_path):
     reports = ReportsFolder(tmp_path)
     reports.claim()

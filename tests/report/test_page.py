@@ -10,7 +10,7 @@ from lxml import html
 
 from robustgate import Gate
 from robustgate.checks.wording import apart, budget_text, percent
-from robustgate.core.output import OWED
+from robustgate.core.output import OWED, is_ours
 from robustgate.report import coverage
 from robustgate.report.coverage import untested
 from robustgate.report.files import write_reports
@@ -131,6 +131,8 @@ def test_a_fall_is_filmed_though_the_victim_has_no_camera(project):
         frames = [each.to_ndarray(format="gray") for each in video.decode(video=0)]
     assert 10 < len(frames) <= 140
     assert abs(frames[0].astype(int) - frames[-1]).mean() > 2
+    (project.folder / "film.webm").write_bytes(base64.b64decode(episode["video"]))
+    assert is_ours(project.folder / "film.webm")  # or a second `replay` could not replace it
     assert "it fell at step" in episode["story"]
     assert "<video" in page
 

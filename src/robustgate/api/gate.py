@@ -70,6 +70,8 @@ def _margin(result: Result) -> float:
 class Gate:
     """Checks one victim. Each check's keyword arguments are its keys in a thresholds file."""
 
+    _session: Session
+    _lent: Any
     _candidate: str | Literal[False] | None = False
     """False also for the fixture, whose session has its candidate already."""
 
@@ -150,7 +152,7 @@ class Gate:
         self._session, self._requirements, self._record = session, cases, record
         self._measurements: list[Measurement] = []
         self._calls_in_progress = 0
-        self._lent: Any = None
+        self._lent = None
         self._was_read = False
         """Whether a test has taken the victim or a measurement, to judge by itself."""
 

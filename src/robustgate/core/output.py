@@ -1,5 +1,6 @@
 """How our output leaves the process: files that are whole and replace only ours, and safe lines."""
 
+import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -32,6 +33,7 @@ _BEGINNINGS = (
     rb".{0,40}Matplotlib.{0,80}pHYs\0\0\x10\xeb",
 )
 _OURS = re.compile(b"|".join(_BEGINNINGS), re.S)
+_SEAL = re.compile(rb"<!-- robustgate wrote this: (\w+) -->")
 _LINE_BREAK = re.compile(r"(?<!\s)\s*[\n\r\x85\u2028\u2029]\s*")
 _NOT_TEXT = re.compile("[^\t\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _CI_COMMAND = re.compile(r"(^\s*:(?=:)|#(?=#(?:vso)?\[))")
@@ -50,12 +52,26 @@ def as_lines(text: str) -> str:
     return "\n".join(map(one_line, text.split("\n")))
 
 
+def sealed(markdown: str) -> str:
+    """Add a digest of the text, so that the file is no longer ours once somebody writes in it."""
+    return f"{markdown}\n<!-- robustgate wrote this: {_digest(markdown.encode())} -->\n"
+
+
+def _digest(text: bytes) -> str:
+    """Without white space, which git and editors change by themselves."""
+    return hashlib.sha256(b"".join(text.split())).hexdigest()[:16]
+
+
 def is_ours(path: Path) -> bool:
     """Tell whether robustgate wrote the file that is at this path."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return bool(_OURS.match(file.read(4096)))
+                if not _OURS.match(beginning := file.read(4096)):
+                    return False
+                content = beginning + file.read() if path.suffix == ".md" else b""
+            seals = list(_SEAL.finditer(content))
+            return not seals or seals[-1][1].decode() == _digest(content.replace(seals[-1][0], b""))
     return False
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from robustgate.core.output import one_line
+from robustgate.core.output import one_line, sealed
 from robustgate.report.result import Result, Run
 from robustgate.report.text import answer, by_victim, closing, message, reference, sentence, when
 
@@ -49,4 +49,4 @@ def markdown_document(run: Run) -> str:
         parts += [*_tables(red), *(_fenced(message(each)) for each in red[:_MOST_MESSAGES])]
     if green:
         parts += [f"<details><summary>{len(green)} passed</summary>", *_tables(green), "</details>"]
-    return "\n\n".join(parts) + "\n"
+    return sealed("\n\n".join(parts) + "\n")
