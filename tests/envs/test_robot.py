@@ -1,3 +1,5 @@
+import re
+
 import mujoco
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import yaml
 
 from robustgate import Gate, GateError
 from robustgate.envs.batch import EpisodeBatch
+from robustgate.envs.settings import env_from
 from tests.robots import (
     DEPLOY,
     MOTORS,
@@ -190,8 +193,6 @@ def test_a_changed_include_changes_the_hash(tmp_path):
 
 
 def test_a_candidate_brings_its_own_deploy_config_and_keeps_the_command(tmp_path):
-    from robustgate.envs.settings import env_from
-
     for run, config in (("old", LEGGED_GYM), ("new", LEGGED_GYM.replace("0.5, 0, 0", "0, 0, 0"))):
         (tmp_path / run).mkdir()
         deployed(tmp_path / run, config)
@@ -211,8 +212,6 @@ def test_a_candidate_brings_its_own_deploy_config_and_keeps_the_command(tmp_path
     ],
 )
 def test_a_candidates_config_is_found_under_any_name(tmp_path, config, policy):
-    from robustgate.envs.settings import env_from
-
     (tmp_path / "old").mkdir()
     written = deployed(tmp_path / "old", LEGGED_GYM)
     facts = yaml.safe_load(LEGGED_GYM) | {"action_scale": 1.5, "policy_path": policy}
@@ -225,8 +224,6 @@ def test_a_candidates_config_is_found_under_any_name(tmp_path, config, policy):
 
 
 def test_a_key_that_a_config_repeats_is_refused(tmp_path):
-    from robustgate.envs.settings import env_from
-
     with pytest.raises(GateError, match="'action_scale' is given twice"):
         env_from(deployed(tmp_path, f"{LEGGED_GYM}\naction_scale: 2")).described()
 
@@ -269,11 +266,59 @@ def test_bad_input_names_its_cause(tmp_path, monkeypatch, facts, cause):
         (DEPLOY.replace("JointPosition", "JointVelocity"), "takes joint positions"),
         (DEPLOY.replace("step_dt", "dt"), "'step_dt' is missing"),
         ("seed: 1", "no deploy config"),
+        (LEGGED_GYM.replace("num_obs: 23", "num_obs:"), "num_obs: a number is left blank"),
+        (LEGGED_GYM.replace("decimation: 10", "decimation: ten"), "control_decimation: expected"),
+        (DEPLOY.replace("[1, 2, 3, 4]", ""), "JointPositionAction.scale: a number is left blank"),
+        (DEPLOY.replace("length: 2", "length: "), "joint_pos_rel.history_length: a number is"),
+        (DEPLOY.replace("[2, 0, 3, 1]", "[2, 0.5, 3, 1]"), "joint_ids_map: expected a whole"),
+        (DEPLOY.replace("[10, 20, 30, 40]", "40"), "stiffness: expected a list"),
     ],
 )
 def test_a_bad_config_names_its_cause(tmp_path, config, cause):
     with pytest.raises(GateError, match=f"deploy.yaml.*{cause}"):
         opened(deployed(tmp_path, config))
+
+
+@pytest.mark.parametrize("config", [LEGGED_GYM, DEPLOY])
+def test_quoted_numbers_in_a_config_are_numbers(tmp_path, config):
+    quoted = re.sub(r"(?<=[ \[])([\d.]+)(?=[,\]}\n])", r'"\1"', config)
+    assert quoted.count('"') > 40
+    clean = env_from(deployed(tmp_path, config)).described()
+    assert env_from(deployed(tmp_path, quoted)).described() == clean
+
+
+@pytest.mark.parametrize("unclipped", ["[-.inf, .inf]", "null", "[-inf, 50]"])
+def test_a_clip_may_have_open_ends(tmp_path, unclipped):
+    clips = f"clip: [{unclipped}, [0, 1], [null, 1], [-1, .inf]]\n"
+    rig = opened(deployed(tmp_path, DEPLOY.replace("clip: null\n", clips))).simulator.rig
+    assert rig.targets(np.full(4, -9)) == pytest.approx([-8.99, 0, -26.97, -1])
+    assert rig.targets(np.full(4, 9)) == pytest.approx([9.01, 1, 1, 36.04])
+
+
+@pytest.mark.parametrize("limit", ["motor", "joint"])
+def test_a_saturated_motor_delivers_its_limit_under_an_implicit_integrator(tmp_path, limit):
+    def speeds(integrator):
+        xml = SCENE.replace("<option", f'<option gravity="0 0 0" integrator="{integrator}"')
+        if limit == "joint":
+            xml = xml.replace(' ctrlrange="-3 3"', "").replace(
+                "arma", 'actuatorfrcrange="-1 1" arma'
+            )
+        env = stool(tmp_path, xml.replace("0 0 0.3", "0 0 0.35"), stiffness=900, damping=9)
+        with EpisodeBatch(opened(env | {"deterministic": True}), [0]) as batch:
+            batch.step(np.ones((1, 4)))
+            return batch.states()[0][-4:]
+
+    assert speeds("implicitfast") == pytest.approx(speeds("Euler"), rel=1e-3)
+
+
+@pytest.mark.skipif(not hasattr(mujoco, "mjtCtrlInput"), reason="this MuJoCo has no <pid>")
+def test_actuators_with_two_controls_drive_a_robot(tmp_path):
+    def last_state(kind):
+        motors = re.sub(r"motor (\S+) [^/]*", rf'{kind} \1 kp="40" kv="1"', MOTORS)
+        env = stool(tmp_path, SCENE.replace(MOTORS, motors), stiffness=None, damping=None)
+        return first_episode(victim(env))[0][-1].states[0]
+
+    assert last_state("pid") == pytest.approx(last_state("position"))
 
 
 def test_terms_that_do_not_add_up_to_the_input_are_listed(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 from robustgate import Gate
 from robustgate.evaluation.records import Condition
-from tests.robots import published, stool, victim
+from tests.robots import SCENE, published, stool, victim
 from tests.threats.watching import watch
 
 PUSH = {"name": "push", "at": 3, "direction": "y"}
@@ -40,3 +40,23 @@ def test_a_robot_at_rest_reads_the_slope_and_its_own_action(tmp_path):
     seen, slope = last[1].timestep.clean[0].numpy(), np.radians(10)
     assert seen[:3] == pytest.approx([0, -np.sin(slope), -np.cos(slope)], abs=0.02)
     assert 0 < np.abs(seen[3:] - last[0].actions[0]).max() < 0.05
+
+
+def test_sensors_in_the_worlds_frame_feel_a_slope(tmp_path):
+    sensors = (
+        '<frameyaxis name="side" objtype="site" objname="imu"/>'
+        '<frameyaxis name="relative" objtype="site" objname="imu" reftype="site" refname="imu"/>'
+    )
+    xml, terms = SCENE.replace("<sensor>", "<sensor>" + sensors), ["side", "relative"]
+    env = stool(tmp_path, xml, observations=[{"sensor": name} for name in terms])
+    last = watch(victim(env), {"name": "slope", "direction": "y"}, 10, episodes=2).steps[-1]
+    slope = np.radians(10)
+    expected = [0, np.cos(slope), np.sin(slope), 0, 1, 0]
+    assert last.timestep.clean[0].numpy() == pytest.approx(expected, abs=0.02)
+
+
+def test_a_go1_that_drags_a_knee_after_a_shove_has_not_fallen(external):
+    runner = Gate(published("go1", external, seconds=3), episodes=2)._session.runner
+    threat = {"attack": {"name": "push", "at": 1}, "objective": None, "temporal": "full"}
+    records = runner.watch(Condition(threat=threat | {"budget": 3.5}), range(4))
+    assert not any(record.terminated for record in records)

@@ -23,6 +23,13 @@ def is_fixed(model: mujoco.MjModel) -> np.ndarray:
     return (model.body_weldid == 0) | (model.body_mocapid[model.body_weldid] >= 0)
 
 
+def solid_geoms(model: mujoco.MjModel) -> np.ndarray:
+    """For each geom, whether it collides with anything."""
+    is_solid = (model.geom_contype | model.geom_conaffinity) != 0
+    is_solid[[*model.pair_geom1, *model.pair_geom2]] = True
+    return is_solid
+
+
 def travels(model: mujoco.MjModel, body: int) -> bool:
     """Whether a free joint, or a planar root's slides, join it to the world."""
     kinds = model.jnt_type[model.jnt_bodyid == body]

@@ -14,6 +14,7 @@ from robustgate.config.base import (
     Positive,
     Spec,
     as_list,
+    in_units,
     one_of,
     parse_number,
 )
@@ -38,15 +39,21 @@ def _numbers(value: object) -> object:
     return tuple(map(parse_number, as_list(value)))
 
 
+def _pattern(pattern: object) -> str:
+    try:
+        return re.compile(str(pattern)).pattern
+    except re.error as error:
+        raise ValueError(f"'{pattern}' is no regular expression: {error}") from None
+
+
+def _patterns(value: object) -> object:
+    return () if value in ([], ()) else tuple(map(_pattern, as_list(value)))
+
+
 def _per_joint(value: object) -> object:
     if not isinstance(value, Mapping):
         return _numbers(value) if isinstance(value, list | tuple) else parse_number(value)
-    for pattern in value:
-        try:
-            re.compile(str(pattern))
-        except re.error as error:
-            raise ValueError(f"'{pattern}' is no regular expression: {error}") from None
-    return {str(pattern): parse_number(each) for pattern, each in value.items()}
+    return {_pattern(pattern): parse_number(number) for pattern, number in value.items()}
 
 
 def _pose(value: object) -> object:
@@ -132,6 +139,16 @@ class Term(Spec):
             if getattr(self, key) is not None and self.term not in terms:
                 raise KeyFault(key, f"does not apply to this {self.term}")
         return self
+
+
+class FallRule(Spec):
+    """What counts as a fall. Any one of the three ends the episode."""
+
+    tilt: Annotated[Positive, Field(le=180), in_units("degrees")] = 60.0
+    height: Annotated[Number, Field(ge=0, lt=1)] = 0.5
+    """Of the centre of mass above the ground, as a share of that when standing."""
+    contacts: Annotated[tuple[str, ...], BeforeValidator(_patterns)] | None = None
+    """The bodies or geoms that must touch nothing. By default, only feet may carry the robot."""
 
 
 class Description(Spec):

@@ -9,6 +9,7 @@ import numpy as np
 from robustgate.core.errors import GateError
 from robustgate.envs.physics import Physics
 from robustgate.envs.robot import signals
+from robustgate.envs.robot.falls import Falls, Stance
 from robustgate.envs.robot.joints import stepper_for, torque_limits
 from robustgate.envs.robot.motion import Motion
 from robustgate.envs.robot.rig import Rig, down_in
@@ -29,8 +30,14 @@ def _started(rig: Rig, draws: np.random.Generator, noise: float) -> mujoco.MjDat
 
 class RobotEpisodes(Episodes):
     def __init__(
-        self, rig: Rig, readers: Sequence[Reader], seeds: Sequence[int], noise: float, steps: float
+        self,
+        stance: Stance,
+        readers: Sequence[Reader],
+        seeds: Sequence[int],
+        noise: float,
+        steps: float,
     ) -> None:
+        rig, self._falls = stance.rig, Falls(stance, len(seeds))
         self._rig, self._readers, self._seeds, self._last_step = rig, readers, seeds, steps
         count, draws = len(seeds), [np.random.default_rng(seed) for seed in seeds]
         low, high = np.array([np.broadcast_to(each, 2) for each in rig.facts.command or ()]).T
@@ -66,12 +73,15 @@ class RobotEpisodes(Episodes):
             self.intend(rows, actions)
         self._is_intended, targets = False, rig.targets(actions)
         torques = self._advance(rows, targets)
-        measured = signals.of_body(self._now) | signals.of_motors(torques, self._limits[rows])
+        ground = self._falls.update_ground(self._now, rows)
+        measured = signals.of_body(self._now, ground) | signals.of_motors(
+            torques, self._limits[rows]
+        )
         # Of what the policy asked for, whatever a fault made of it.
         asked = rig.targets(self._last_actions[rows])
         measured["action_rate"] = np.abs(asked - self._targets[rows]).max(1) / rig.control_dt
         self._targets[rows] = asked
-        fallen = signals.has_fallen(measured, rig.start[rig.root_qpos + 2])
+        fallen = self._falls.have_fallen(self._now, rows, measured["tilt"])
         numbers = np.array(list(measured.values())).T.tolist()
         return zip(
             signals.reward(measured).tolist(),

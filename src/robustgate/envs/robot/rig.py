@@ -1,6 +1,7 @@
 """A description fitted to its scene: the model to step, its start, and what an action means."""
 
 import copy
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError
-from robustgate.envs.anatomy import idle_controls
+from robustgate.envs.anatomy import idle_controls, is_fixed, solid_geoms
 from robustgate.envs.robot.description import Description
 from robustgate.envs.robot.joints import JointSet, fit_motors, per_joint, places
 from robustgate.envs.robot.scene import named
@@ -93,6 +94,16 @@ class Rig:
         return down_in(self.model)
 
     @cached_property
+    def owns_geom(self) -> np.ndarray:
+        """For each geom, whether it is the robot's. A contact with a flex reads the last entry."""
+        return np.append(self.model.body_rootid[self.model.geom_bodyid] == self.base, False)
+
+    @cached_property
+    def is_fixed_geom(self) -> np.ndarray:
+        """Likewise, whether no force can move it."""
+        return np.append(is_fixed(self.model)[self.model.geom_bodyid], False)
+
+    @cached_property
     def start_heading(self) -> float:
         w, x, y, z = self.start[self.root_qpos + 3 :][:4]
         return math.atan2(2 * (w * z + x * y), w * w + x * x - y * y - z * z)
@@ -169,12 +180,19 @@ def _lift(model: mujoco.MjModel, base: int, qpos: np.ndarray) -> float:
     data = mujoco.MjData(model)
     data.qpos = qpos
     mujoco.mj_kinematics(model, data)
-    is_solid = (model.geom_contype | model.geom_conaffinity) != 0
-    is_solid[[*model.pair_geom1, *model.pair_geom2]] = True
+    is_solid = solid_geoms(model)
     ground = np.flatnonzero(is_solid & (model.body_weldid[model.geom_bodyid] == 0))
     own = np.flatnonzero(is_solid & (model.body_rootid[model.geom_bodyid] == base))
     if len(ground) != 1 or model.geom_type[ground[0]] != int(mujoco.mjtGeom.mjGEOM_PLANE):
         return 0.0
-    gaps = [mujoco.mj_geomDistance(model, data, ground[0], each, 100, None) for each in own]
-    gap = min(gaps, default=0.0)
+
+    def gap_to(geoms: np.ndarray) -> float:
+        pairs = itertools.product(geoms, own)
+        gaps = (mujoco.mj_geomDistance(model, data, *pair, 100, None) for pair in pairs)
+        return min(gaps, default=0.0)
+
+    gap = gap_to(ground)
+    if gap > _HIGHEST:  # It may stand on a loose object.
+        gap = gap_to(np.setdiff1d(np.flatnonzero(is_solid), own))
+        return 0.0 if gap <= _HIGHEST else _CLEARANCE - gap
     return 0.0 if _DEEPEST <= gap <= _HIGHEST else _CLEARANCE - gap

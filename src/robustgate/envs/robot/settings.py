@@ -12,7 +12,7 @@ from robustgate.config.base import FilePath, KeyFault, NonNegative, Positive
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.robot.candidate import own_config, require_not_overridden
 from robustgate.envs.robot.deploy import Deploy, read_deploy
-from robustgate.envs.robot.description import Description
+from robustgate.envs.robot.description import Description, FallRule
 from robustgate.envs.settings import EnvSpec
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class RobotEnv(Description, EnvSpec):
     seconds: Annotated[Positive, Field(le=1000)] | None = None
     start_noise: Annotated[NonNegative, Field(le=10)] | None = None
     """Times the usual variation of the start. By default 1, or 0 if `deterministic`."""
+    fall: FallRule | None = None
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

@@ -1,4 +1,4 @@
-"""What is measured of a robot at each step, and the reward and the fall that follow from it."""
+"""What is measured of a robot at each step, and the reward that follows from it."""
 
 import numpy as np
 
@@ -20,17 +20,17 @@ UNITS = {
 CEILINGS = {"tilt": 180.0, "torque_use": 1.0}
 Signals = dict[str, np.ndarray]
 
-FALLEN_TILT, _FALLEN_HEIGHT = 60, 0.5
 _TRACKING_WIDTH = 0.25  # as in legged-gym, whose two tracking rewards also stand as 2 to 1
 
 
-def of_body(now: Motion) -> Signals:
+def of_body(now: Motion, ground: np.ndarray) -> Signals:
+    """`ground` is its height under each robot."""
     rig = now.rig
     moved = (now.position - rig.start[rig.root_qpos :][:3]).T[:2]
     bearing = rig.start_heading + np.arctan2(now.commands[:, 1], now.commands[:, 0])
     signals = {
         "tilt": np.degrees(np.arccos((-now.gravity[:, 2]).clip(-1, 1))),
-        "base_height": now.position[:, 2],
+        "base_height": now.position[:, 2] - ground,
         "distance": np.hypot(*moved),
         "progress": moved[0] * np.cos(bearing) + moved[1] * np.sin(bearing),
         "speed_error": np.hypot(*(now.linear_velocity - now.commands).T[:2]),
@@ -55,20 +55,13 @@ def of_motors(torques: np.ndarray, limits: np.ndarray) -> Signals:
 
 def _slip(now: Motion) -> np.ndarray:
     """The fastest that a point of the robot moves along the ground that it touches."""
-    model, contacts = now.rig.model, [each.contact for each in now.datas]
-    pairs = [each.geom for each in contacts]
-    robots = np.repeat(np.arange(len(pairs)), list(map(len, pairs)))
-    bodies = model.geom_bodyid[np.concatenate(pairs).reshape(-1, 2)]
-    is_own = model.body_rootid[bodies] == now.rig.base
-    counts = is_own.any(1) & (model.body_weldid[bodies] == 0).any(1)
-    robots, feet = robots[counts], bodies[counts][is_own[counts]]
-    points = np.concatenate([each.pos for each in contacts]).reshape(-1, 3)[counts]
-    normals = np.concatenate([each.frame for each in contacts]).reshape(-1, 9)[counts, :3]
+    touches, on_ground = now.touches, now.touches.is_fixed
+    robots, feet = touches.robots[on_ground], now.rig.model.geom_bodyid[touches.geoms[on_ground]]
+    points, normals = touches.points[on_ground], touches.normals[on_ground]
     # `cvel` is a body's turn, and its speed at the whole robot's centre of mass.
     twists = np.array([each.cvel for each in now.datas])[robots, feet]
-    centres = np.array([each.subtree_com[now.rig.base] for each in now.datas])[robots]
-    velocities = twists[:, 3:] + cross(twists[:, :3], points - centres)
-    fastest = np.zeros(len(pairs))
+    velocities = twists[:, 3:] + cross(twists[:, :3], points - now.centres[robots])
+    fastest = np.zeros(len(now.datas))
     np.maximum.at(fastest, robots, np.linalg.norm(cross(normals, velocities), axis=1))
     return fastest
 
@@ -77,8 +70,3 @@ def reward(signals: Signals) -> np.ndarray:
     errors = (signals["speed_error"], signals["turn_error"])
     speed, turn = (np.exp(-(each**2) / _TRACKING_WIDTH) for each in errors)
     return (2 * speed + turn) / 3
-
-
-def has_fallen(signals: Signals, start_height: float) -> np.ndarray:
-    is_low = signals["base_height"] < _FALLEN_HEIGHT * start_height
-    return (signals["tilt"] > FALLEN_TILT) | is_low

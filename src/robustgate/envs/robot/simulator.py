@@ -12,8 +12,9 @@ from gymnasium import spaces
 from robustgate.core.errors import GateError
 from robustgate.envs.anatomy import actuators_of
 from robustgate.envs.robot import signals
-from robustgate.envs.robot.description import GIVEN_TERMS
+from robustgate.envs.robot.description import GIVEN_TERMS, FallRule
 from robustgate.envs.robot.episodes import RobotEpisodes
+from robustgate.envs.robot.falls import Stance
 from robustgate.envs.robot.joints import torque_limits
 from robustgate.envs.robot.rig import Rig
 from robustgate.envs.robot.scene import load_scene
@@ -30,11 +31,13 @@ SECONDS = 10.0
 class Robot(Simulator):
     worst_return = 0.0
     signal_units, signal_ceilings = signals.UNITS, signals.CEILINGS
-    ending, ending_signal = "fell", ("tilt", signals.FALLEN_TILT)
+    ending = "fell"
 
     def __init__(self, spec: RobotEnv) -> None:
         deploy, scene = spec.described(), load_scene(spec.scene)
         self.rig = rig = Rig.of(scene.model, deploy.facts)
+        self._stance = Stance(rig, spec.fall or FallRule())
+        self.ending_signal = ("tilt", self._stance.rule.tilt)
         self._readers = [reader_of(term, rig) for term in deploy.facts.observations or ()]
         self._noise = (
             float(not spec.deterministic) if spec.start_noise is None else spec.start_noise
@@ -54,7 +57,7 @@ class Robot(Simulator):
         self.reset([0])  # physics that cannot start is blamed before the policy is
 
     def reset(self, seeds: Sequence[int]) -> RobotEpisodes:
-        return RobotEpisodes(self.rig, self._readers, seeds, self._noise, self._steps)
+        return RobotEpisodes(self._stance, self._readers, seeds, self._noise, self._steps)
 
 
 def _space(reader: Reader) -> spaces.Box:

@@ -26,8 +26,6 @@ _FOLLOW_MASS = (
     "dof_M0",
     "tendon_invweight0",
     "flexedge_invweight0",
-    "stat.meaninertia",
-    "stat.meanmass",
 )
 """`actuator_acc0` is left out, since a muscle with no stated force gets its strength from it."""
 _TINY = 1e-6
@@ -85,6 +83,8 @@ def add_mass(model: mujoco.MjModel, body: int, mass: float) -> None:
     mujoco.mj_setConst(model, mujoco.MjData(model))  # which overwrites the state that it is given
     # It would also move tracking cameras, and forget what the model's file says of its extent.
     fields.write({x: before[x] for x in fields.changed_since(before) if x not in _FOLLOW_MASS})
+    # The solver's tolerance scales with these, which newer versions of `mj_setConst` leave alone.
+    model.stat.meaninertia, model.stat.meanmass = model.dof_M0.mean(), model.body_mass[1:].mean()
 
 
 def scale_friction(model: mujoco.MjModel, factor: float) -> None:
