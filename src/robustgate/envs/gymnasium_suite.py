@@ -106,7 +106,8 @@ class GymnasiumTask(OneCopyEach):
     @cached_property
     def control_dt(self) -> float | None:  # type: ignore[override]
         with self._make() as env:
-            return known_step(env, partial(_step_once, env))
+            seconds = known_step(env, partial(_step_once, env))
+        return seconds
 
     @cached_property
     def stepping(self) -> Stepping:

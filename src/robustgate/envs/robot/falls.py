@@ -39,7 +39,7 @@ class Stance:
         own = np.flatnonzero(is_own & is_solid)
         if not len(own):
             raise GateError("env.scene: no geom of the robot collides, so it has no feet")
-        bottoms, tops = np.array([_vertical_span(model, pose, geom) for geom in own]).T
+        bottoms, tops = np.array([_vertical_span(model, pose, int(geom)) for geom in own]).T
         self.soles = float(bottoms.min())
         self.height = float(pose.subtree_com[rig.base, 2]) - self.soles
         """Of its centre of mass above its soles."""
@@ -162,7 +162,9 @@ class Falls:
         if len(robots):  # On stairs, the ground under a joint is not that under the robot.
             points = joints[robots, places]
             above = np.column_stack([points[:, :2], now.centres[robots, 2]])
-            own_ground = self._stance.ground_under([now.datas[robot] for robot in robots], above)
+            own_ground = self._stance.ground_under(
+                [now.datas[robot] for robot in robots.tolist()], above
+            )
             have_sunk[robots[points[:, 2] < own_ground]] = True
         return have_sunk
 
