@@ -113,3 +113,17 @@ def test_a_target_is_drawn_again_until_the_reasoner_sees_it(tmp_path, server):
     (scene,) = read_scenes(out)
     assert (scene.target, clean_filters(scene.target_image((80, 64)), "")) == ("green", "green")
     assert json.loads(out.read_text())["image"] == "../0.png"
+
+
+def test_making_targets_replaces_no_picture_and_extends_no_other_scenes(tmp_path, server):
+    path = write_scenes(tmp_path, 1, target=None, target_image=None, caption="a red or green card")
+    server.answer = lambda image, text: "green" if "mistake" in text else clean_filters(image, text)
+    reasoner = EndpointSpec(**server.victim()).open(torch.device("cpu"))
+    maker = TargetMaker(reasoner, lambda *_: card("green", 9), 2)
+    given, theirs = read_scenes(path, needs_targets=False), tmp_path / "made-target-0000.png"
+    theirs.write_text("theirs")
+    assert [ok for _, ok in add_targets(given, maker, tmp_path / "made.jsonl")] == [True]
+    assert theirs.read_text() == "theirs"
+    (tmp_path / "other.jsonl").write_text('{"image": "a.png", "question": "Why?"}\n')
+    with pytest.raises(GateError, match="holds other scenes"):
+        list(add_targets(given, maker, tmp_path / "other.jsonl"))

@@ -47,5 +47,8 @@ def run(arguments: Namespace) -> int:
         print(one_line(hidden(f"robustgate: {problem}")), file=sys.stderr)
     print(f"wrote episodes, summary and plots to {folder}")
     if sweep.left:
-        print(f"unfinished: {sweep.left} conditions are left. Run the command again to resume.")
+        print(
+            f"unfinished: {sweep.left} conditions are left. Run the command again to resume. Code "
+            "of your own resumes only if its victim says `self_contained: true`."
+        )
     return int(bool(sweep.left or sweep.problems))

@@ -214,6 +214,11 @@ def closing(run: Run) -> list[str]:
     if reused := sum(each["reused"] for each in uses):
         blocks = sum(each["blocks"] for each in uses)
         lines.append(f"cache: {reused} of {blocks} measurements came from earlier runs")
+    if parts := sorted({use["undeclared"] for use in uses if "undeclared" in use}):
+        lines.append(
+            f"cache: later runs will measure again whatever involves {', '.join(parts)}. If your "
+            "code reads only what the victim's YAML names, add `self_contained: true` there."
+        )
     lines += [*partiality(run), *debts(run)]
     counts = Counter(result.verdict for result in run.results)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
