@@ -30,13 +30,13 @@ class Rare(Track):
 """
 
 
-def judged(project, victim, *requirements, setup_code=()):
-    """As one run of stock tests, on the project's cache."""
+def judged(project, victim, *requirements, setup_code=(), is_stock=True):
+    """As one run, on the project's cache."""
     path = project.thresholds(*requirements, victim=victim, episodes=64, worst_return=-99)
     thresholds, store = read_thresholds(path), FolderStore(project.folder / "cache")
     checkout = Project(project.folder, frozenset(setup_code))
     session = Session(thresholds, "cpu", store=store, project=checkout)
-    session.begin_test(is_stock=True, has_fixtures=False)
+    session.begin_test(is_stock=is_stock, has_fixtures=False)
     return [session.judge(case) for case in thresholds.cases]
 
 
@@ -167,5 +167,6 @@ def test_a_librarys_task_that_a_conftest_patched_is_refused(project, monkeypatch
     assert judged(project, victim, RETURN, setup_code=[conftest])[0].verdict != "error"
     step = gymnasium.make(env).unwrapped.step.__func__
     monkeypatch.setattr(f"gymnasium.envs.{name}", value or (lambda *given: step(*given)))
-    (note,) = judged(project, victim, RETURN, setup_code=[conftest])[0].notes
-    assert name.rpartition(".")[2] in note and f"no longer {env}" in note
+    for is_stock in (True, False):
+        (note,) = judged(project, victim, RETURN, setup_code=[conftest], is_stock=is_stock)[0].notes
+        assert name.rpartition(".")[2] in note and f"no longer {env}" in note

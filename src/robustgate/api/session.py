@@ -27,7 +27,7 @@ from robustgate.core.project import Project
 from robustgate.core.sources import objects_named_in
 from robustgate.envs.traces import Trace, departure
 from robustgate.envs.watchdog import Watchdog
-from robustgate.evaluation.fingerprint import require_unpatched, undeclared
+from robustgate.evaluation.fingerprint import patch_in, undeclared
 from robustgate.evaluation.runner import Cluster, Runner
 from robustgate.evaluation.store import MemoryStore, Store
 from robustgate.formats.base import ChatSpec, VictimSpec
@@ -58,6 +58,8 @@ class Session:
         """Whether code of the team's may have run since the last check."""
         self._is_stock_test = False
         self._first_canary: tuple[Trace, ...] = ()
+        self._patched: GateError | None = None
+        """Set if a library's task was patched before the body of the running test began."""
         self._as_loaded = ""
         self._device = cluster.local_device if cluster else device
         self._worker, self._cluster = worker, cluster
@@ -99,9 +101,12 @@ class Session:
         self._is_stock_test = is_stock
         # Any other test may change what the task reads, for episodes that no canary plays.
         self._store.scope = self._store.run if is_stock else uuid.uuid4().hex
-        if not (is_stock or has_fixtures or self._first_canary):
+        self._patched = None
+        if not (is_stock or has_fixtures):
             with suppress(GateError):  # the test's own check will report it
-                self._first_canary = self.runner.fingerprint.canary
+                runner = self.runner
+                self._first_canary = self._first_canary or runner.fingerprint.canary
+                self._patched = patch_in(runner.loaded.environment, runner.project)
 
     def _require_task_as_at_first(self, runner: Runner) -> None:
         self._first_canary = self._first_canary or runner.fingerprint.canary
@@ -130,7 +135,9 @@ class Session:
         if self._may_have_changed:  # a new runner takes a new fingerprint
             self._loaded = self.runner.on(self.runner.loaded, self.runner.sampling)
             if self._is_stock_test:
-                require_unpatched(self.runner.loaded.environment, self.runner.project)
+                self._patched = patch_in(self.runner.loaded.environment, self.runner.project)
+        if self._patched:
+            raise self._patched
         runner, self._may_have_changed = self.runner, not self._is_stock_test
         loaded, own = runner.loaded, runner.loaded.controller
         if lent is None:

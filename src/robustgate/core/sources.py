@@ -130,7 +130,9 @@ def patches_of(modules: Iterable[ModuleType], by: Iterable[Path]) -> Iterator[st
     words = {word for file in by for word in re.findall(r"\w+", file.read_text(errors="replace"))}
     for module in modules:
         classes = [value for value in vars(module).values() if isinstance(value, type)]
-        for holder in (module, *(kind for kind in classes if kind.__module__ == module.__name__)):
+        holders: list[ModuleType | type] = [module]
+        holders += [kind for kind in classes if kind.__module__ == module.__name__]
+        for holder in holders:
             for name in sorted(words & vars(holder).keys() - _SHAPE_NO_EPISODE):
                 if _is_replaced(vars(holder)[name], name, Path(module.__file__ or "")):
                     yield f"{holder.__name__}.{name}"

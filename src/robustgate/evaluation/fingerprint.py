@@ -104,18 +104,15 @@ class Fingerprint:
         simulator, arguments = environment.simulator, files_in_arguments(loaded)
         # An id that a conftest.py registers names no file, so the classes that it builds are asked.
         built = files_behind(simulator.source_files)
-        scene = _compiled_scene(environment) if simulator.data_files or arguments else None
-        named = [content_digest(path) for path in arguments if path.is_file()]
-        opaque = [
-            *_unknown_code(loaded),
-            *sorted(project.setup_code),
-            *([] if scene else arguments),
-        ]
+        has_scene = simulator.data_files or any(path.suffix == ".xml" for path in arguments)
+        scene = _compiled_scene(environment) if has_scene else None
+        unread = [path for path in arguments if not (scene and path.suffix == ".xml")]
+        opaque = [*_unknown_code(loaded), *sorted(project.setup_code), *unread]
         canary, outcomes = _canary(loaded, shipped)
         env = loaded.spec.env
         names = [env.id, [each.name for each in env.task_wrappers], simulator.classes]
         return cls(
-            settings=digest(project.relative(text), named, scene),
+            settings=digest(project.relative(text), scene),
             files=loaded.hashes,
             project=code_digest(set(project.setup_code)),
             code=code_digest(code_behind(loaded)),
@@ -152,10 +149,10 @@ def undeclared(loaded: LoadedVictim, fingerprint: Fingerprint, condition: str = 
     return fingerprint.opaque or next((Path(name).name for name in objects_named_in(condition)), "")
 
 
-def require_unpatched(environment: Environment, project: Project) -> None:
+def patch_in(environment: Environment, project: Project) -> GateError | None:
     """A library's task goes by its name in the reports, so it must be the library's."""
     if not project.setup_code:
-        return
+        return None
     files = {str(file) for file in environment.simulator.source_files if library_of(file)}
     modules = [
         module
@@ -164,12 +161,13 @@ def require_unpatched(environment: Environment, project: Project) -> None:
         or getattr(module, "__dict__", {}).get("__file__") in files
     ]
     if patches := list(patches_of(modules, project.setup_code)):
-        raise GateError(
+        return GateError(
             f"a conftest.py, plugin or test module has replaced {', '.join(patches)}, so the task "
             f"is no longer {environment.spec.id}. Keep that patch away from the gate's tests. If "
             "the change is meant, make it in a class of your own, and name that under env.id or "
             "env.wrappers."
         )
+    return None
 
 
 def code_behind(loaded: LoadedVictim) -> set[Path]:

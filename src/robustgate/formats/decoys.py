@@ -39,7 +39,7 @@ def behaviour_on_other(checkpoint: Path, other: Path | None, behaviour: Behaviou
 @contextmanager
 def reading_own_run(spec: VictimSpec, factory: str) -> Iterator[None]:
     """Refuses a factory that opens a file of the replaced run where the candidate has its own."""
-    released, candidate = spec.replaces and spec.replaces.checkpoint, spec.checkpoint
+    released, candidate = spec.replaces.checkpoint if spec.replaces else None, spec.checkpoint
     if released is None or candidate is None or released == candidate:
         yield
         return
