@@ -6,6 +6,10 @@ import torch
 from tests.project import ROOT, Project
 
 torch.set_num_threads(1)
+# torch 2.16 hides what writes TorchScript. `load` stays hidden, as it is for users.
+vars(torch.jit).setdefault("script", torch.jit._script.script)
+vars(torch.jit).setdefault("trace", torch.jit._trace.trace)
+vars(torch.jit).setdefault("save", torch.jit._serialization.save)
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only; Ray reads it on import
 
 # They start clusters or many processes, train, or play thousands of episodes.

@@ -18,7 +18,7 @@ from robustgate.core import devices, isolation
 from robustgate.core.errors import blame
 from robustgate.core.isolation import isolated
 from robustgate.envs import gl
-from robustgate.formats.exported.portable import free_program, free_script
+from robustgate.formats.exported.portable import free_program, read_script
 from robustgate.policy.trees import map_tensors, prepare_modules
 from tests.formats.anywhere import loaded, victim
 from tests.project import ROOT
@@ -126,7 +126,7 @@ def exported(kind):
         torch.export.save(torch.export.export(nn.Sequential(Pinned()), (rows,)), file)
         return free_program(torch.export.load(io.BytesIO(file.getvalue())).module())
     torch.jit.save(torch.jit.trace(nn.Sequential(Pinned()), rows), file)
-    return free_script(torch.jit.load(io.BytesIO(file.getvalue())))
+    return read_script(io.BytesIO(file.getvalue()))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -194,10 +194,12 @@ def test_a_script_that_was_traced_on_a_gpu_runs_without_one():
     file = io.BytesIO()
     torch.jit.save(traced, file)
     with pytest.raises(RuntimeError):
-        torch.jit.load(io.BytesIO(file.getvalue()), "cpu")(torch.ones(1, 3))
-    freed = free_script(torch.jit.load(io.BytesIO(file.getvalue()), "cpu"))
+        torch.jit._serialization.load(io.BytesIO(file.getvalue()), "cpu")(torch.ones(1, 3))
+    freed = read_script(io.BytesIO(file.getvalue()))
     assert freed(torch.ones(1, 3)).tolist() == [[2, 3, 4, 0, 0, 0]]
 
+
+has_fp32_precision = pytest.mark.skipif(torch.__version__ < "2.9", reason="it came with torch 2.9")
 
 NEWER_TF32 = """
 import torch
@@ -213,6 +215,7 @@ assert precision() == after != before
 """
 
 
+@has_fp32_precision
 def test_the_newer_tf32_settings_are_kept_and_fingerprinted():
     subprocess.run([sys.executable, "-c", NEWER_TF32], cwd=ROOT, check=True)
 
@@ -224,6 +227,7 @@ def planted_gpu(monkeypatch):
     monkeypatch.setattr(isolation, "seeded", nullcontext)
 
 
+@has_fp32_precision
 def test_float32_is_not_rounded_on_a_gpu_unless_the_team_asks(planted_gpu, monkeypatch):
     before = devices.precision()
     with isolated(0):

@@ -1,10 +1,13 @@
 """An exported graph names the device that it was traced on. These make it follow its input."""
 
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import torch
 from torch import Tensor, fx
+
+from robustgate.core.errors import GateError
 
 
 def _constants(block: Any) -> Iterator[Any]:
@@ -57,8 +60,16 @@ def _free_graph(graph: Any) -> None:
                 node.output().replaceAllUsesWith(moved)
 
 
-def free_script(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
-    """Before its first call, after which torch runs a copy of each graph."""
+def read_script(file: Path | IO[bytes]) -> torch.jit.ScriptModule:
+    """Frees each graph before its first call, after which torch runs a copy of it."""
+    try:  # torch 2.16 still has the loader, but no longer as `torch.jit.load`
+        from torch.jit._serialization import load
+    except ImportError:
+        raise GateError(
+            f"torch {torch.__version__} cannot read TorchScript. Export the policy to ONNX, or "
+            "run: pip install 'torch<2.17'"
+        ) from None
+    module = load(file, "cpu")
     for part in module.modules():
         for name in part._c._method_names():  # type: ignore[operator,union-attr]
             _free_graph(part._c._get_method(name).graph)  # type: ignore[operator,union-attr]

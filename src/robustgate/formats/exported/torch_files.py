@@ -13,7 +13,7 @@ from torch.utils import _pytree
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.batch import Environment
 from robustgate.formats import probes
-from robustgate.formats.exported.portable import free_program, free_script
+from robustgate.formats.exported.portable import free_program, read_script
 from robustgate.formats.exported.script_state import StatefulScript, with_own_state
 from robustgate.formats.graph import Graph, Input, keys_for, picked
 from robustgate.formats.module_setup import as_victim
@@ -108,7 +108,7 @@ def _stateful(
 
 
 def _script(spec: ExportedSpec, environment: Environment) -> Any:
-    module = free_script(torch.jit.load(spec.checkpoint, "cpu"))
+    module = read_script(spec.checkpoint)
     is_plain = hasattr(module, "forward") and not hasattr(module, "observe")
     stateful = _stateful(module, spec, environment) if is_plain else None
     if stateful is None:
