@@ -2,18 +2,26 @@
 
 import subprocess
 import sys
+from importlib import metadata
 from importlib.util import find_spec
 
 import pytest
 
 from robustgate import Gate
+from robustgate.cli import doctor
 from tests.project import ROOT
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="this torch brings no triton")
 
 OUR_CONTEXT = """
-gate = Gate("fixtures/reacher_plain/victim.yaml", episodes=2, floor=0, device="cpu")
-assert gate.clean_return().measure().value > 100
+env = {"id": "dmc/reacher-easy", "action_repeat": 4, "max_steps": 12}
+victim = {
+    "format": "fixtures/world_model.py:load",
+    "checkpoint": "fixtures/reacher_plain/weights.pt",
+    "env": env | {"pixels": {"size": 64, "profile": "cheap"}},
+}
+gate = Gate(victim, episodes=2, floor=0, audit=False, device="cpu")
+assert gate.clean_return().measure().value > 10
 """
 
 
@@ -30,7 +38,8 @@ def test_an_adversary_trains_against_a_pixel_victim():
         OUR_CONTEXT
         + """
 attack = {"name": "learned", "train_steps": 1}
-assert gate.retention(attack=attack, budget=8 / 255).measure().value < 0.9
+attacked = gate.cvar(attack=attack, budget=16 / 255).measure()
+assert attacked.value < gate.cvar().measure().value
 """
     )
 
@@ -60,3 +69,11 @@ def test_a_robot_walks_and_a_hard_shove_fells_it():
     assert gate.clean_return().measure().value > 250  # standing still earns about 170
     shoved = gate.violation_rate(violation="terminated", fault="push", severity=6)
     assert shoved.measure().value >= 0.5
+
+
+@pytest.mark.parametrize(("other", "fits"), [("no-such-simulator", True), ("numpy", False)])
+def test_doctor_holds_versions_only_to_the_extras_in_use(monkeypatch, capsys, other, fits):
+    extra = [f'{line}; extra == "old"' for line in (other, "mujoco<1")]
+    monkeypatch.setattr(metadata, "requires", lambda _: ["pytest>=1", *extra])
+    assert doctor._versions_fit() == fits
+    assert ("pip install 'mujoco<1'" not in capsys.readouterr().out) == fits

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 
@@ -67,22 +68,23 @@ def _try(name: str, cure: str, code: str, *arguments: str) -> bool:
 
 
 def _versions_fit() -> bool:
+    """An extra's limits hold only where all of its packages are installed."""
     from packaging.requirements import Requirement
 
-    needed = [Requirement(each) for each in metadata.requires("robustgate") or ()]
-    sound, found = True, {}
-    for each in needed:
-        try:
-            found[each.name] = metadata.version(each.name)
-        except metadata.PackageNotFoundError:
-            if each.marker:
-                continue
-        if each.name not in found or not each.specifier.contains(
-            found[each.name], prereleases=True
-        ):
-            version, sound = found.get(each.name, "missing"), False
+    needed = [Requirement(line) for line in metadata.requires("robustgate") or ()]
+    found = {}
+    for package in needed:
+        with suppress(metadata.PackageNotFoundError):
+            found[package.name] = metadata.version(package.name)
+    unused = {package.marker for package in needed if package.name not in found} - {None}
+    sound = True
+    for package in needed:
+        name, limits = package.name, package.specifier
+        fits = name in found and limits.contains(found[name], prereleases=True)
+        if not fits and package.marker not in unused:
+            sound = False
             print(
-                f"FAULT    {each.name}: {version}. Run: pip install '{each.name}{each.specifier}'"
+                f"FAULT    {name}: {found.get(name, 'missing')}. Run: pip install '{name}{limits}'"
             )
     main = [f"{x} {found[x]}" for x in ("torch", "numpy", "gymnasium", "pytest") if x in found]
     print(f"{'ok' if sound else '':9}versions: Python {sys.version.split()[0]}, {', '.join(main)}")
