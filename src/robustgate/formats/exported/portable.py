@@ -71,8 +71,8 @@ def read_script(file: Path | IO[bytes]) -> torch.jit.ScriptModule:
         ) from None
     module = load(file, "cpu")
     for part in module.modules():
-        for name in part._c._method_names():  # type: ignore[operator,union-attr]
-            _free_graph(part._c._get_method(name).graph)  # type: ignore[operator,union-attr]
+        for name in part._c._method_names():
+            _free_graph(part._c._get_method(name).graph)
     return module
 
 
