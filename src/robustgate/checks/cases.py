@@ -118,6 +118,7 @@ def _as_we_spell_it(
     """
     spelt: dict[str, Any] = {}
     lines: dict[Location, int] = {}
+    spellings: dict[str, str] = {}
     for written, value in data.items() if isinstance(data, Mapping) else ():
         key = ALIASES.get(canonical(written), canonical(written))
         if key in spelt:
@@ -126,11 +127,13 @@ def _as_we_spell_it(
             )
         kind, value = canonical(written), as_yaml_gives(value)
         spelt[key] = of_kind(kind, value) if kind in _KINDS else value
+        spellings[key] = kind
         if line := document.lines.get((*at, kind)):
             lines[*at, key] = line
     if "check" in spelt:
         spelt["check"] = canonical(str(spelt["check"]))
-    return replace(document, lines=ChainMap(lines, document.lines)), spelt  # type: ignore[arg-type]
+    all_lines = ChainMap(lines, document.lines)  # type: ignore[arg-type]
+    return replace(document, lines=all_lines, spellings=spellings), spelt
 
 
 def of_kind(kind: str, value: object) -> object:

@@ -42,6 +42,8 @@ class Document:
     data: Any
     path: Path | None = None
     lines: Mapping[Location, int] = field(default_factory=dict)
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """For each key that the file gives under another name, that name."""
 
     def __post_init__(self) -> None:
         remember(self.data)
@@ -66,13 +68,13 @@ class Document:
         try:
             return model.model_validate(as_yaml_gives(data), context={"folder": folder})
         except ValidationError as error:
-            location, message = _describe(error.errors()[0])
+            location, message = _describe(error.errors()[0], self.spellings)
             if overrides and (*overrides, *location[:1]) in self.lines:
                 at = overrides
             raise self.fault((*at, *location), message) from None
 
 
-def _describe(error: Any) -> tuple[Location, str]:
+def _describe(error: Any, spellings: Mapping[str, str]) -> tuple[Location, str]:
     location: Location = error["loc"]
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, KeyFault):
@@ -86,7 +88,8 @@ def _describe(error: Any) -> tuple[Location, str]:
     else:
         message = f"{error['msg'].replace('Input should', 'should')}, not {error['input']!r}"
     location = tuple(part for part in location if part not in _NOT_KEYS)
-    keys = ".".join(part for part in location if isinstance(part, str))
+    named = [part for part in location if isinstance(part, str)]
+    keys = ".".join([*(spellings.get(key, key) for key in named[:1]), *named[1:]])
     return location, f"{keys}: {message}" if keys else message
 
 

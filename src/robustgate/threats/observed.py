@@ -99,7 +99,7 @@ class ObservationThreat(Threat):
                 free[entry] = False
             else:
                 raise GateError(
-                    f"attack.mask: no feature {entry}; they are 0 to {sensors.size - 1}"
+                    f"{self.short_name}.mask: no feature {entry}; they are 0 to {sensors.size - 1}"
                 )
         return free
 
@@ -147,11 +147,11 @@ def _by_feature(given: Any, sensors: Sensors) -> np.ndarray:
     if _is_by_key(given):
         for key, size in given:
             if not sensors.is_sensed[span := sensors.named(key).span].all():
-                raise GateError(f"attack.scale: {key} comes from no sensor, so nothing moves it")
+                raise GateError(f"scale: {key} comes from no sensor, so nothing moves it")
             scale[span] = size
     elif given is not None:
         if len(given) not in (sensed := sensors.is_sensed.sum(), sensors.size):
-            raise GateError(f"attack.scale has {len(given)} entries for {sensed} features")
+            raise GateError(f"`scale` has {len(given)} entries for {sensed} features")
         scale[sensors.is_sensed if len(given) == sensed else slice(None)] = given
     return scale
 
