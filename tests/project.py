@@ -80,7 +80,12 @@ class Project:
 
     def thresholds(self, *requirements, name="toy", victim=None, **settings):
         requirements = list(requirements) or [{"check": "clean_return", "min": 5}]
-        data = {"victim": victim or toy(), **settings, "requirements": requirements}
+        data = {
+            "victim": victim or toy(),
+            "worst_return": 0,
+            **settings,
+            "requirements": requirements,
+        }
         return self.write(f"thresholds/{name}.yaml", yaml.safe_dump(data, sort_keys=False))
 
     def start(self, *arguments, **variables):

@@ -38,7 +38,9 @@ def test_pgd_is_as_strong_as_the_best_known(external, agent, objective, most):
 
 
 def test_ratios_alone_do_not_pass_a_cheetah_on_a_walker(external):
-    gate = Gate(zoo(external, "sac HalfCheetah") | {"env": "Walker2d-v4"}, floor=-100)
+    gate = Gate(
+        zoo(external, "sac HalfCheetah") | {"env": "Walker2d-v4"}, floor=-100, worst_return=0
+    )
     with pytest.raises(RequirementNotMet, match=": fail"):
         gate.clean_return().require(min=1000)
     with pytest.raises(RequirementNotMet, match="random actions"):

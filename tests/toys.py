@@ -17,6 +17,9 @@ from robustgate import Decision
 WEIGHTS = np.array([0.4, -0.3, 0.2, 0.1], np.float32)
 """Their absolute values sum to 1, so an L-inf budget of e moves the best action by e."""
 
+REASON = "Holding still does well on this toy, whose figures are what is being tested."
+"""For a test of something else than the control experiments."""
+
 
 class Track(gymnasium.Env):
     """Each step pays 1 minus the action's distance from WEIGHTS . observation."""

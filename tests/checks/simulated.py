@@ -9,7 +9,8 @@ from robustgate.checks.judge import judge
 from robustgate.config.document import Document
 from robustgate.config.sampling import Sampling
 from robustgate.envs.settings import EnvSpec
-from robustgate.evaluation.records import RANDOM, EpisodeRecord
+from robustgate.envs.simulator import Simulator
+from robustgate.evaluation.records import EpisodeRecord
 from tests.toys import Valued
 
 ENV = EnvSpec(id="simulated", success={"min_return": 200})
@@ -23,7 +24,7 @@ class SimulatedRunner:
         self.shipped = SimpleNamespace(
             victim=Valued(), filters=(), has_gradients=True, is_discrete=False
         )
-        self.loaded = SimpleNamespace(environment=SimpleNamespace(spec=ENV))
+        self.loaded = SimpleNamespace(environment=SimpleNamespace(spec=ENV, simulator=Simulator()))
         self._draw, self._random, self._records = draw, np.random.default_rng(seed), {}
 
     def records(self, conditions, episodes):
@@ -32,11 +33,25 @@ class SimulatedRunner:
                 returns = self._returns(condition, self.sampling.episodes.max)
                 self._records[condition] = [
                     EpisodeRecord(
-                        0, each, 0, 1, False, scheduled_steps=1, changed_steps=1, swayed=True
+                        0,
+                        each,
+                        0,
+                        1,
+                        False,
+                        scheduled_steps=1,
+                        changed_steps=1,
+                        onset=0,
+                        swayed=True,
                     )
                     for each in returns.tolist()
                 ]
         return {condition: self._records[condition][:episodes] for condition in conditions}
+
+    def first_episodes(self, condition, count):
+        return self.records([condition], count)[condition]
+
+    def differ(self, *conditions, as_seen):
+        return True
 
     def require_runnable(self, condition):
         pass
@@ -48,7 +63,7 @@ class SimulatedRunner:
         return list(range(len(records)))
 
     def _returns(self, condition, count):
-        if condition == RANDOM:  # as on LunarLander
+        if condition.stand_in:  # as on LunarLander
             return self._random.normal(-180, 110, count)
         return self._draw(condition, self._random, count)
 

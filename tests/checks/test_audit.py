@@ -60,7 +60,7 @@ def test_square_shows_that_they_are_fragile(fault):
 
 def test_without_the_audit_a_misleading_gradient_would_pass():
     victim = toy(f"{__file__}:Planted", "Choose", {"fault": FAULTS[2]})
-    check = Gate(victim, audit=False).retention(attack="fgsm", budget=0.5)
+    check = Gate(victim, audit=False, worst_return=0).retention(attack="fgsm", budget=0.5)
     assert "not audited" in check.require(min=0.5).notes[0]
 
 
@@ -78,7 +78,7 @@ def test_square_nears_the_linear_optimum(norm, optimum):
 
 def test_square_on_pixels_beats_noise_within_its_budget():
     victim, moves = toy("viewer", "Screen", length=2), {}
-    weights = Gate(victim, device="cpu").victim.module[1].weight[0].numpy()
+    weights = Gate(victim, device="cpu", worst_return=0).victim.module[1].weight[0].numpy()
     for attack in ("noise", "square"):
         clean, received = watch(victim, attack, 8 / 255).observations
         moves[attack] = np.abs((received - clean) @ weights).mean()
@@ -88,7 +88,11 @@ def test_square_on_pixels_beats_noise_within_its_budget():
 
 def test_too_few_steps():
     victim, attack = toy("viewer", "Screen", length=2), {"name": "jsma", "top_k": 4, "steps": 20}
-    result = Gate(victim, episodes=2).cvar(attack=attack, objective="policy", budget=0.1).measure()
+    result = (
+        Gate(victim, episodes=2, worst_return=0)
+        .cvar(attack=attack, objective="policy", budget=0.1)
+        .measure()
+    )
     assert result.verdict == "unreliable"
     assert "Raise `steps`" in result.notes[0]
 
@@ -100,7 +104,7 @@ def ignoring_feature_3():
 
 
 def test_a_mask_that_leaves_nothing_that_matters():
-    check = Gate(toy(f"{__file__}:ignoring_feature_3")).retention(
+    check = Gate(toy(f"{__file__}:ignoring_feature_3"), worst_return=0).retention(
         attack={"name": "square", "mask": [0, 1, 2], "queries": 5}, budget=0.5
     )
     with pytest.raises(RequirementNotMet, match="unlimited budget cannot change the action"):
@@ -132,6 +136,10 @@ def pooled_in_numpy(observation):
 )
 def test_wide_observations_do_not_hide_a_weak_attack(victim, attack, defense):
     """A budget of 0.03 can flip every action."""
-    gate = Gate(toy(f"{__file__}:WideReader", "Wide", victim) | {"defense": defense}, episodes=32)
+    gate = Gate(
+        toy(f"{__file__}:WideReader", "Wide", victim) | {"defense": defense},
+        episodes=32,
+        worst_return=0,
+    )
     with pytest.raises(RequirementNotMet, match=r"(?s)unreliable.*reaches a higher loss"):
         gate.retention(attack=attack, objective="policy", budget=0.03).require(min=0.5)

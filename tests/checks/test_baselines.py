@@ -47,9 +47,11 @@ def released(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("released"))
     for name, text in {"task.py": TASK, "bonus.txt": "1", "bias.txt": "0.01"}.items():
         project.write(name, text)
-    project.thresholds({"check": "clean_return", "min": 5, **MEASURED}, victim=VICTIM, episodes=64)
+    project.thresholds(
+        {"check": "clean_return", "min": 5, **MEASURED}, victim=VICTIM, episodes=64, worst_metric=0
+    )
     assert project.run("--robust-reports=released").status == 0
-    project.thresholds(AGAINST, victim=VICTIM, episodes=64)
+    project.thresholds(AGAINST, victim=VICTIM, episodes=64, worst_metric=0)
     return project.folder
 
 

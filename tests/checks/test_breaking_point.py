@@ -13,7 +13,7 @@ from robustgate.report.files import write_reports
 from robustgate.report.reading import read_run
 from robustgate.report.result import Run
 from robustgate.threats.base import THREATS, Hooks, Threat
-from tests.toys import toy
+from tests.toys import REASON, toy
 
 FAR = {"check": "violation_rate", "violation": {"info": "far"}, "max": "20%"}
 LOAD = {"check": "breaking_point", "fault": "load", "range": [0, 10], "holds": FAR}
@@ -81,7 +81,7 @@ def test_an_attack_under_a_ratio_and_a_schedule():
     keys = {"attack": "fgsm", "objective": "policy", "range": [0, 1]}
     gate, holds = (
         Gate(toy(length=2), episodes=128, worst_return=0),
-        {"check": "retention", "min": 0.65},
+        {"check": "retention", "min": 0.65, "reason": REASON},
     )
     full = gate.breaking_point(**keys, holds=holds).require(min=0.2)
     half = gate.breaking_point(**keys, holds=holds, temporal="first_half").measure()
@@ -184,10 +184,10 @@ def test_validate_counts_a_training_for_each_level_and_refuses_what_cannot_be_sh
         ({"range": None}, "range: give either"),
         ({"levels": [2]}, "range: give either"),
         ({"range": None, "levels": [0]}, "levels: give at least one level above 0"),
-        ({"severity": 2}, "budget: breaking_point takes its severities"),
+        ({"severity": 2}, "severity: breaking_point takes its severities"),
         ({"fault": "dropout"}, "range: the severity of dropout is a share"),
         ({"fault": "delay", "min": 1.5}, "min: the severity of delay is in whole steps"),
-        ({"fault": "psuh"}, "attack.name: unknown"),
+        ({"fault": "psuh"}, "fault.name: unknown"),
         ({"holds": "retention"}, "holds: expected a check with its bound"),
         ({"holds": {"check": "retention"}}, "holds: retention needs a bound"),
         ({"holds": {"check": "nauc", "min": 0.9}}, "holds.check: unknown check at one severity"),

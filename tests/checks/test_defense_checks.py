@@ -46,7 +46,7 @@ def wrecked(observation):
 @pytest.mark.parametrize("identity", [IDENTITY, here("in_place")])
 def test_an_identity_has_no_cost_recovery_or_gap(identity, budgets):
     gate, threat = (
-        Gate(toy("Valued"), episodes=16),
+        Gate(toy("Valued"), episodes=16, worst_return=0),
         {"attack": "pgd", "defense": identity, **budgets},
     )
     assert gate.defense_cost(defense=identity).measure().value == 0
@@ -128,15 +128,17 @@ def test_the_adaptive_attacker_builds_on_the_defenses_history():
 
 def test_a_shipped_defense_is_part_of_every_check():
     clipped = toy() | {"defense": {"name": "normalize_clip", "low": -0.001, "high": 0.001}}
-    assert Gate(clipped, episodes=64).clean_return().measure().value == pytest.approx(7.4, abs=0.2)
-    gate = Gate(toy() | {"defense": here("rounded")}, episodes=16)
+    assert Gate(
+        clipped, episodes=64, worst_return=0
+    ).clean_return().measure().value == pytest.approx(7.4, abs=0.2)
+    gate = Gate(toy() | {"defense": here("rounded")}, episodes=16, worst_return=0)
     result = gate.retention(attack="pgd", objective="policy", budget=0.2).measure()
     assert (result.value, result.verdict) == (pytest.approx(0.8, abs=1e-3), None)
     assert list(result.details["objectives"]) == ["policy", "policy, on the bare victim"]
 
 
 def test_recovery_from_no_harm_has_no_value():
-    check = Gate(toy("Valued"), episodes=32).defense_recovery(
+    check = Gate(toy("Valued"), episodes=32, worst_return=0).defense_recovery(
         attack={"name": "noise", "scale": [1e-9] * 4}, budget=0.1, defense=IDENTITY
     )
     with pytest.raises(GateError, match="did no clear harm"):
@@ -144,6 +146,8 @@ def test_recovery_from_no_harm_has_no_value():
 
 
 def test_a_defense_that_wrecks_the_controller_cannot_pass_the_gap():
-    check = Gate(toy()).adaptive_gap(attack="fgsm", budget=0.1, defense=here("wrecked"))
+    check = Gate(toy(), worst_return=0).adaptive_gap(
+        attack="fgsm", budget=0.1, defense=here("wrecked")
+    )
     with pytest.raises(RequirementNotMet, match="The defended return"):
         check.require(max=0.5)

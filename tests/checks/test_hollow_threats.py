@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from robustgate import Decision, Gate, GateError, RequirementNotMet
-from tests.toys import WEIGHTS, Track, linear, scores, toy
+from tests.toys import REASON, WEIGHTS, Track, linear, scores, toy
 
 HERE = f"{__name__}:"
 
@@ -80,7 +80,7 @@ class Uneven(Track):
     ],
 )
 def test_a_threat_that_never_reaches_a_decision_is_no_pass(victim, threat):
-    check = Gate(victim, episodes=64).violation_rate(
+    check = Gate(victim, episodes=64, worst_return=0).violation_rate(
         violation={"reward_below": -9}, **{"budget": 0.3} | threat
     )
     with pytest.raises(RequirementNotMet, match=r"(?s)unreliable.*could not have mattered"):
@@ -88,22 +88,33 @@ def test_a_threat_that_never_reaches_a_decision_is_no_pass(victim, threat):
 
 
 def test_a_threat_that_tells_only_a_step_later_or_flips_no_choice_is_real():
-    lenient = {"violation": {"reward_below": -9}, "corruption": "bias"}
-    assert Gate(toy(HERE + "Late")).violation_rate(**lenient, severity=0.1).require(max=0.2).passed
+    lenient = {"violation": {"reward_below": -9}, "corruption": "bias", "reason": REASON}
+    assert (
+        Gate(toy(HERE + "Late"), worst_return=0)
+        .violation_rate(**lenient, severity=0.1)
+        .require(max=0.2)
+        .passed
+    )
     for factory in ("scores", HERE + "BareChoice"):
-        check = Gate(toy(factory, "Choose")).violation_rate(**lenient, severity=0.001)
+        check = Gate(toy(factory, "Choose"), worst_return=0).violation_rate(
+            **lenient, severity=0.001
+        )
         assert check.require(max=0.2).passed
 
 
 def test_a_filter_may_absorb_the_smaller_budgets_of_a_curve():
     victim = toy() | {"env": HERE + "Grid", "defense": HERE + "on_the_grid"}
-    result = Gate(victim).nauc(corruption="bias", budgets=[0.2, 0.4, 0.6]).require(min=0.5)
+    result = (
+        Gate(victim, worst_return=0)
+        .nauc(corruption="bias", budgets=[0.2, 0.4, 0.6])
+        .require(min=0.5)
+    )
     assert [x["retention"] for x in result.details["curve"][:3]] == pytest.approx([1, 1, 1])
 
 
 def test_a_part_under_after_that_rounds_away_is_no_pass():
     attack = {"name": "gaussian_noise", "after": {"brightness": 0.001}}
-    check = Gate(toy("viewer", "Screen")).violation_rate(
+    check = Gate(toy("viewer", "Screen"), worst_return=0).violation_rate(
         violation={"reward_below": -99}, attack=attack, budget=0.1
     )
     with pytest.raises(RequirementNotMet, match="brightness, under `after`"):
@@ -111,7 +122,7 @@ def test_a_part_under_after_that_rounds_away_is_no_pass():
 
 
 def test_an_objective_with_the_wrong_sign_is_no_pass():
-    check = Gate(toy("Valued")).retention(
+    check = Gate(toy("Valued"), worst_return=0).retention(
         attack="pgd", objective=HERE + "towards_the_truth", budget=0.5
     )
     with pytest.raises(RequirementNotMet, match="check its sign"):
@@ -121,15 +132,16 @@ def test_an_objective_with_the_wrong_sign_is_no_pass():
 def test_after_is_in_the_units_of_scale():
     attack = {"name": "noise", "scale": [10] * 4, "after": {"bias": 0.01}}
     sensitive = toy(HERE + "first_feature_only")
-    alone = Gate(sensitive).retention(corruption="bias", severity=0.1).measure()
-    scaled = Gate(sensitive).retention(attack=attack, budget=1e-7).measure()
+    alone = Gate(sensitive, worst_return=0).retention(corruption="bias", severity=0.1).measure()
+    scaled = Gate(sensitive, worst_return=0).retention(attack=attack, budget=1e-7).measure()
     assert scaled.value == pytest.approx(alone.value, abs=1e-5) and alone.value != 1
 
 
 def test_a_refuted_worst_return_gives_way_and_is_named():
     victim = toy(victim={"bias": 0.5})  # every episode returns 5
     claimed, clean = (
-        Gate(victim, worst_return=each).clean_return().require(min=4) for each in (8, 4.999)
+        Gate(victim, worst_return=each).clean_return(reason=REASON).require(min=4)
+        for each in (8, 4.999)
     )
     assert claimed.details["worst_return"] == pytest.approx(5)
     assert [any("below the declared" in x for x in each.notes) for each in (claimed, clean)] == [
@@ -145,7 +157,7 @@ def test_a_pass_on_a_mean_says_what_it_could_have_missed():
 
 
 def test_the_episode_offered_for_a_violation_violates():
-    gate = Gate(toy() | {"env": HERE + "Uneven"}, episodes=64)
+    gate = Gate(toy() | {"env": HERE + "Uneven"}, episodes=64, worst_return=0)
     details = gate.violation_rate(violation={"info": "far"}).measure().details
     violates = np.array(details["by_episode"][""]["values"])
     returns = np.array(gate.clean_return().measure().details["by_episode"][""]["values"])
@@ -163,7 +175,7 @@ def test_the_episode_offered_for_a_violation_violates():
     ],
 )
 def test_a_refusal_that_needs_no_episode_comes_before_any(tmp_path, settings):
-    gate = Gate(toy(marker=str(tmp_path / "resets")))
+    gate = Gate(toy(marker=str(tmp_path / "resets")), worst_return=0)
     assert gate.victim
     (tmp_path / "resets").unlink()
     with pytest.raises(GateError):

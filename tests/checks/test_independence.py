@@ -189,5 +189,5 @@ class Clipped(gymnasium.ActionWrapper):
 def test_a_wrapper_is_not_blamed_for_what_box2d_remembers():
     env = {"id": "BipedalWalker-v3", "max_steps": 5, "wrappers": [f"{__name__}:Clipped"]}
     victim = {"format": "torch.nn:Linear", "kwargs": {"in_features": 24, "out_features": 4}}
-    notes = Gate(victim | {"env": env}, episodes=4).clean_return().require(min=-99).notes
+    notes = Gate(victim | {"env": env}, episodes=4).clean_return().measure().notes
     assert any("keeps something" in note for note in notes)

@@ -27,7 +27,9 @@ def judged(thresholds):
 
 def test_it_merges_and_reaches_no_other_requirement():
     envs = [{}, {"env": RICH}, {}, {"env": {"Max-Steps": 2}}, {"env": RICH}]
-    results = Gate(toy(length=4), requirements=[CLEAN | each for each in envs]).verify()
+    results = Gate(
+        toy(length=4), requirements=[CLEAN | each for each in envs], worst_return=0
+    ).verify()
     assert [each.value for each in results] == pytest.approx([4, 8, 4, 2, 8])
     assert [each.id for each in results[:2]] == [
         "clean_return[victim]",
@@ -50,7 +52,9 @@ def test_nested_arguments_merge_and_paths_follow_the_file(project):
 def test_clean_and_random_episodes_come_from_it_too():
     threat = {"attack": "fgsm", "objective": "policy", "budget": 0.2}
     for floor in (0, "random"):
-        gate, twin = (Gate(x, floor=floor, episodes=8) for x in (toy(), toy(shift=1)))
+        gate, twin = (
+            Gate(x, floor=floor, episodes=8, worst_return=0) for x in (toy(), toy(shift=1))
+        )
         gate.retention(**threat).measure()
         own = gate.retention(**threat, env=RICH).measure()
         assert own.value == twin.retention(**threat).measure().value
@@ -71,11 +75,13 @@ def test_neither_a_format_nor_a_candidate_overwrites_it(project, monkeypatch):
 
 def test_a_baseline_is_on_the_same_task(project):
     def stored(*requirements):
-        run = Run(tuple(Gate(toy(), requirements=requirements).verify()))
+        run = Run(tuple(Gate(toy(), requirements=requirements, worst_return=0).verify()))
         return project.write(f"{len(requirements)}.json", results_document(run))
 
     def compared(baseline, **env):
-        check = Gate(toy()).no_regression(baseline=baseline, metric="clean_return", **env)
+        check = Gate(toy(), worst_return=0).no_regression(
+            baseline=baseline, metric="clean_return", **env
+        )
         return check.measure().details["baseline"]
 
     both, live = stored(CLEAN, CLEAN | {"env": RICH}), project.write("a.yaml", json.dumps(toy()))
@@ -88,7 +94,7 @@ def test_a_baseline_is_on_the_same_task(project):
 
 
 def test_shards_may_end_on_different_environments():
-    results = Gate(toy(), requirements=[CLEAN, CLEAN | {"env": RICH}]).verify()
+    results = Gate(toy(), requirements=[CLEAN, CLEAN | {"env": RICH}], worst_return=0).verify()
     runs = {
         str(index): Run((replace(each, source="toy.yaml:1"),), shard=Shard(index, 2, "gate"))
         for index, each in enumerate(results, 1)
@@ -114,7 +120,7 @@ def test_a_bad_one_is_blamed_on_its_line(project, env, line, said):
 
 def test_a_check_that_cannot_use_it_refuses_it():
     with pytest.raises(GateError, match="acpc_screen takes no `env`"):
-        Gate(toy()).acpc_screen(env=RICH)
+        Gate(toy(), worst_return=0).acpc_screen(env=RICH)
 
 
 def test_validate_goes_by_it(project):

@@ -34,15 +34,19 @@ def baseline(tmp_path):
 
 @pytest.mark.parametrize("metric", METRICS)
 def test_a_victim_passes_against_itself(baseline, metric):
-    check = Gate(toy()).no_regression(baseline=baseline(toy()), metric=metric, **METRICS[metric])
+    check = Gate(toy(), worst_return=0).no_regression(
+        baseline=baseline(toy()), metric=metric, **METRICS[metric]
+    )
     result = check.require(margin=2 if metric in ("clean_return", "cvar") else 0.2)
     assert result.value == 0
-    own = getattr(Gate(toy(), episodes=result.episodes), metric)(**METRICS[metric]).measure()
+    own = getattr(Gate(toy(), episodes=result.episodes, worst_return=0), metric)(
+        **METRICS[metric]
+    ).measure()
     assert result.details["candidate"] == pytest.approx(own.value)
 
 
 def test_the_value_is_the_difference_and_more_violations_are_worse(baseline):
-    gate, sound = Gate(toy(victim={"bias": 0.35})), baseline(toy())
+    gate, sound = Gate(toy(victim={"bias": 0.35}), worst_return=0), baseline(toy())
     assert gate.no_regression(
         baseline=sound, metric="clean_return"
     ).measure().value == pytest.approx(-3.5)
@@ -53,7 +57,7 @@ def test_the_value_is_the_difference_and_more_violations_are_worse(baseline):
 
 def test_a_candidate_that_hides_its_gradients_does_not_pass(baseline):
     hiding = toy("tests.checks.test_audit:Planted", "Choose", {"fault": "detached encoder"})
-    check = Gate(hiding).no_regression(
+    check = Gate(hiding, worst_return=0).no_regression(
         baseline=baseline(toy("scores", "Choose")), metric="retention", **THREAT
     )
     with pytest.raises(RequirementNotMet, match="unreliable"):
@@ -73,34 +77,38 @@ def test_a_candidate_with_rare_crashes_just_outside_the_margin():
 
 
 def test_another_environment_is_refused(baseline):
-    check = Gate(toy()).no_regression(baseline=baseline(toy(length=5)), metric="clean_return")
+    check = Gate(toy(), worst_return=0).no_regression(
+        baseline=baseline(toy(length=5)), metric="clean_return"
+    )
     with pytest.raises(GateError, match=r"env\.kwargs\.length is None here and 5 there"):
         check.require(margin=1)
 
 
 def test_a_stored_run_as_the_baseline(project):
     clean = {"check": "clean_return", "min": 5}
-    project.thresholds({"check": "retention", **THREAT, "min": 0.5}, clean, episodes=128)
+    project.thresholds({"check": "retention", **THREAT, "min": 0.75}, clean, episodes=128)
     project.run()
     stored = project.folder / "reports/results.json"
 
     def against(gate, **changes):
         return gate.no_regression(baseline=stored, metric="retention", **THREAT | changes)
 
-    assert against(Gate(toy())).require(margin=0.2).value == pytest.approx(0, abs=1e-5)
+    assert against(Gate(toy(), worst_return=0)).require(margin=0.2).value == pytest.approx(
+        0, abs=1e-5
+    )
     with pytest.raises(RequirementNotMet, match=": fail"):
-        worse = Gate(toy(victim={"bias": 0.3}))
+        worse = Gate(toy(victim={"bias": 0.3}), worst_return=0)
         worse.no_regression(baseline=stored, metric="clean_return").require(margin=1)
     with pytest.raises(GateError, match=r"budget is 0\.1 here and 0\.2 there"):
-        against(Gate(toy()), budget=0.1).require(margin=0.2)
+        against(Gate(toy(), worst_return=0), budget=0.1).require(margin=0.2)
     with pytest.raises(GateError, match="seed is 1 here and 0 there"):
-        against(Gate(toy(), seed=1)).require(margin=0.2)
+        against(Gate(toy(), seed=1, worst_return=0)).require(margin=0.2)
     stored.write_text(stored.read_text().replace('"pass"', '"fail"'))
     with pytest.raises(GateError, match="did not pass"):
-        against(Gate(toy())).require(margin=0.2)
+        against(Gate(toy(), worst_return=0)).require(margin=0.2)
     stored.write_text(json.dumps(json.loads(stored.read_text()) | {"schema": 2}))
     with pytest.raises(GateError, match="has schema 2"):
-        against(Gate(toy())).require(margin=0.2)
+        against(Gate(toy(), worst_return=0)).require(margin=0.2)
 
 
 def test_the_plain_sibling_regresses_from_the_robust_one():

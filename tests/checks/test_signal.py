@@ -34,7 +34,11 @@ class Gauge(gymnasium.Env):
 
 def gate(**kwargs):
     env = {"id": f"{__file__}:Gauge", "kwargs": kwargs}
-    return Gate({"format": "python", "factory": f"{__file__}:policy", "env": env}, episodes=40)
+    return Gate(
+        {"format": "python", "factory": f"{__file__}:policy", "env": env},
+        episodes=40,
+        worst_return=0,
+    )
 
 
 def policy():
@@ -46,15 +50,27 @@ def policy():
     [("max", 72), ("mean", 0), ("last", 72), ("rms", 36 * (14 / 3) ** 0.5), ("min", -108)],
 )
 def test_the_value_is_the_quantile_on_the_bad_side(over, value):
-    assert gate().signal(signal="level", over=over).measure().value == pytest.approx(value)
+    assert gate().signal(signal="level", over=over, quantile=0.9).measure().value == pytest.approx(
+        value
+    )
 
 
 def verdict(gauge, **keys):
-    requirement = {"check": "signal", "signal": "level", **keys}
+    requirement = {
+        "check": "signal",
+        "signal": "level",
+        "quantile": 0.9,
+        "reason": "A gauge.",
+        **keys,
+    }
     env = {"id": f"{__file__}:Gauge", "kwargs": gauge}
     written = {"format": "python", "factory": f"{__file__}:policy", "env": env}
     try:
-        return Gate(written, episodes=40, requirements=[requirement]).verify()[0].verdict
+        return (
+            Gate(written, episodes=40, requirements=[requirement], worst_return=0)
+            .verify()[0]
+            .verdict
+        )
     except AssertionError as error:
         return next(x for x in ("inconclusive", "fail", "terminated") if x in str(error))
 
@@ -115,13 +131,15 @@ def test_what_cannot_be_read_is_an_error():
 
 def test_a_robots_signal_has_its_unit_and_one_start_an_exact_value(tmp_path):
     written = on_a_robot(stool(tmp_path, deterministic=True))
-    result = Gate(written, episodes=4).signal(signal="base_height", over="min").measure()
+    result = (
+        Gate(written, episodes=4, worst_return=0).signal(signal="base_height", over="min").measure()
+    )
     assert result.low == result.high == pytest.approx(0.3, abs=0.005)
     assert result.details["unit"] == "m"
 
 
 def test_a_limit_that_a_signal_cannot_reach_is_refused():
-    robot = Gate(ROOT / "fixtures/quadruped/victim.yaml")
+    robot = Gate(ROOT / "fixtures/quadruped/victim.yaml", worst_return=0)
     with pytest.raises(GateError, match="torque_use never exceeds 1"):
         robot.signal(signal="torque_use").require(max=1)
     with pytest.raises(GateError, match="never exceeds 1"):
@@ -129,7 +147,7 @@ def test_a_limit_that_a_signal_cannot_reach_is_refused():
 
 
 def test_progress_is_negative_down_a_hill_that_was_to_be_climbed():
-    robot = Gate(ROOT / "fixtures/quadruped/victim.yaml", episodes=2)
+    robot = Gate(ROOT / "fixtures/quadruped/victim.yaml", episodes=2, worst_return=0)
     keys = {"over": "last", "terminated": "measured", "env": {"seconds": 2, "command": [0.5, 0, 0]}}
     hill = {"fault": {"name": "slope", "direction": "x"}, "severity": 25}
     assert robot.signal(signal="progress", **keys).measure().value == pytest.approx(1, abs=0.2)

@@ -190,4 +190,4 @@ def late_nan(observation):
 )
 def test_a_bad_defense_is_explained(defense, message):
     with pytest.raises(GateError, match=message):
-        Gate(toy()).defense_cost(defense=defense).require(max=0.5)
+        Gate(toy(), worst_return=0).defense_cost(defense=defense).require(max=0.5)

@@ -4,7 +4,7 @@ import yaml
 from hypothesis import settings
 
 from robustgate import Decision, Gate, GateError, RequirementNotMet
-from tests.toys import toy
+from tests.toys import REASON, toy
 
 ENVELOPE = {
     "corruptions": {"gaussian_noise": 0.02, "delay": 3, "bias": 0.08, "frozen": 0.05},
@@ -14,6 +14,7 @@ ENVELOPE = {
     "temporal": ["full", "sparse"],
     "examples": 16,
     "episodes": 4,
+    "reason": REASON,
 }
 
 
@@ -46,15 +47,19 @@ def clock(weak, seed=0):
 
 def test_the_planted_weakness_passes_what_a_team_would_list():
     for name, severity in ENVELOPE["corruptions"].items():
-        assert clock(True).retention(attack=name, severity=severity).require(min=0.6).passed
+        assert (
+            clock(True)
+            .retention(attack=name, severity=severity, reason=REASON)
+            .require(min=0.6)
+            .passed
+        )
 
 
 def failure(gate, **envelope):
-    results = []
-    gate._record = results.append
-    with pytest.raises(RequirementNotMet):
-        gate.fuzz(**ENVELOPE | envelope).require(min=0.6)
-    return results[0]
+    check = gate.fuzz(**ENVELOPE | envelope)
+    result = gate._judge(*check._cases(bounded=True, min=0.6))
+    assert not result.passed
+    return result
 
 
 def test_the_pasted_requirement_keeps_the_env_that_it_failed_in():
@@ -102,7 +107,7 @@ def test_the_search_follows_the_seed_alone(monkeypatch):
 
 
 def test_a_suspect_that_is_neither_cleared_nor_confirmed():
-    gate = Gate(toy(), episodes=32)
+    gate = Gate(toy(), episodes=32, worst_return=0)
     with pytest.raises(RequirementNotMet, match=r"(?s)inconclusive.*neither cleared nor confirmed"):
         gate.fuzz(attacks="fgsm", budget=0.2, examples=4).require(min=0.79)
 
@@ -132,13 +137,15 @@ def test_a_blind_attack_is_noticed_though_it_is_never_the_worst():
 )
 def test_a_bad_envelope(envelope, message):
     with pytest.raises(GateError, match=message):
-        Gate(toy()).fuzz(**envelope).require(min=0.5)
+        Gate(toy(), worst_return=0).fuzz(**envelope).require(min=0.5)
 
 
 def test_no_part_of_the_envelope_escapes_a_small_search():
     faults = {"gaussian_noise": 0.01, "bias": 0.01, "delay": 1}
     with pytest.raises(RequirementNotMet, match=r"(?s): fail.*delay"):
-        Gate(toy()).fuzz(corruptions=faults, combine=1, examples=1).require(min=0.8)
+        Gate(toy(), worst_return=0).fuzz(corruptions=faults, combine=1, examples=1).require(min=0.8)
     late = {"name": "window", "start": 100, "length": 3}
     with pytest.raises(RequirementNotMet, match="never happened"):
-        Gate(toy()).fuzz(corruptions={"bias": 0.01}, temporal=["full", late]).require(min=0.6)
+        Gate(toy(), worst_return=0).fuzz(
+            corruptions={"bias": 0.01}, temporal=["full", late]
+        ).require(min=0.6)

@@ -37,7 +37,9 @@ def test_every_report_leads_with_the_name_as_text(project):
 
 
 def test_a_name_changes_nothing_else():
-    plain, named = Gate(toy(), requirements=[KEPT, KEPT | {"name": "a: b"}]).verify()
+    plain, named = Gate(
+        toy(), requirements=[KEPT, KEPT | {"name": "a: b"}], worst_return=0
+    ).verify()
     for key in ("id", "params", "value", "low", "details"):
         assert getattr(plain, key) == getattr(named, key)
     assert plain.provenance["fingerprint"] == named.provenance["fingerprint"]

@@ -126,7 +126,9 @@ def test_a_pixel_corruption_on_a_vector():
 @pytest.mark.parametrize("attack", ["pgd", "noise", "brightness"])
 def test_a_pixel_budget_that_rounds_to_nothing_gives_no_pass(attack):
     with pytest.raises(RequirementNotMet, match="never happened"):
-        Gate(SCREEN, episodes=16).cvar(attack=attack, budget=0.4 / 255).require(min=-1000)
+        Gate(SCREEN, episodes=16, worst_return=0).cvar(attack=attack, budget=0.4 / 255).require(
+            min=-1000
+        )
 
 
 def test_a_pixel_budget_in_levels_is_refused():

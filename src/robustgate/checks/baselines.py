@@ -13,6 +13,8 @@ from robustgate.checks.closed_loop import Attacked, ClosedLoop
 from robustgate.checks.details import ByEpisode, EpisodeDetails
 from robustgate.checks.judge import measure
 from robustgate.core.errors import GateError, shown
+from robustgate.core.output import OWED
+from robustgate.core.secrets import hidden
 from robustgate.core.sources import definitions_digest
 from robustgate.envs.wrapper_roles import Role, role_of
 from robustgate.evaluation.fingerprint import Fingerprint
@@ -66,7 +68,7 @@ def _differences(
         here, there = ours.get(key), theirs.get(key)
         if isinstance(here, Mapping) and isinstance(there, Mapping):
             found += _differences(here, there, f"{at}{key}.")
-        elif _without_folders(here) != _without_folders(there):
+        elif _without_folders(hidden({key: here})) != _without_folders(hidden({key: there})):
             found.append(f"{at}{key} is {here} here and {there} there")
     return found
 
@@ -194,7 +196,7 @@ class StoredBaseline:
         notes: tuple[str, ...] = ()
         if details.gradient_free and _has_gained_gradients(attack, candidate):
             measured = measured.model_copy(update={"attack": attack.recast("square")})
-            notes = (f"{file} had no gradients, so both faced `square`. {_MEASURE_AGAIN}",)
+            notes = (f"{OWED}{file} had no gradients, so both faced `square`. {_MEASURE_AGAIN}",)
         if "fingerprint" not in given:
             return cls(measured, details.by_episode, (*notes, *_without_fingerprint(attack, file)))
         if given["own_functions"] != own_functions(measured.params()):

@@ -19,7 +19,7 @@ from robustgate.checks.bracket import BracketDetails, Level
 from robustgate.checks.cases import ALIASES
 from robustgate.checks.closed_loop import AtOneBudget, Attacked, closed_loop_checks
 from robustgate.checks.details import Details
-from robustgate.checks.judge import Judged, require_runnable
+from robustgate.checks.judge import Judged, judge, require_runnable
 from robustgate.checks.levels import rising, spread
 from robustgate.checks.wording import unit_of
 from robustgate.config.base import KeyFault, Listed, NonNegative, with_canonical_keys
@@ -120,7 +120,11 @@ class BreakingPoint(Requirement):
         if has_pixels and isinstance(attack, BoundedThreat) and attack.norm == "linf":
             grid = None if attack.scale else _PIXEL_GRID
         low, high = self.range
-        return spread(low, high, self.min, grid=grid, is_costly=self.is_costly)
+        levels = spread(low, high, self.min, grid=grid, is_costly=self.is_costly)
+        # A delay of an even number of steps may be harmless where an odd one is not.
+        step = 1 if attack.has_whole_severity else getattr(attack, "step_ms", None)
+        counts = range(math.ceil(low / step), int(self.min / step) + 1) if step and self.min else ()
+        return rising([*levels, *(float(count * step) for count in counts)])
 
     def at_level(self, severity: float) -> AtOneBudget:
         threat = {"budget": severity} if severity else {"attack": None, "budget": None}
@@ -141,7 +145,7 @@ class BreakingPoint(Requirement):
 
     def params(self) -> dict[str, Any]:
         threat = Attacked(check=self.check, **{key: getattr(self, key) for key in _THREAT_KEYS})
-        holds = self.holds.model_dump(mode="json", exclude={*_THREAT_KEYS, "budget"})
+        holds = self.holds.model_dump(mode="json", exclude={*_THREAT_KEYS, "budget", "reason"})
         own = self.model_dump(mode="json", include={"range", "levels"})
         return threat.params() | own | {"holds": holds}
 
@@ -178,7 +182,8 @@ def _judged(
     check: BreakingPoint, severity: float, runner: Runner, gives_up: Callable[[Judged], bool] | None
 ) -> Judged:
     with at(f"at the level {severity:.4g}"):
-        finding = check.at_level(severity).judged(runner, gives_up)
+        is_claimed = severity == check.min
+        finding = judge(check.at_level(severity), runner, gives_up, has_controls=is_claimed)
         if finding.verdict == Verdict.ERROR:
             raise GateError(finding.notes[0])
     return finding

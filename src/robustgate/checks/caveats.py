@@ -1,14 +1,25 @@
 """What a verdict rests on, in words."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+import math
 
 from robustgate.checks.evidence import Evidence
-from robustgate.checks.exposure import unexposed
+from robustgate.checks.exposure import left_alone
+from robustgate.checks.plan import Obstacle
+from robustgate.core.output import OWED
+from robustgate.stats.decision import Verdict
 
-if TYPE_CHECKING:
-    from robustgate.checks.closed_loop import ClosedLoop
+
+def unknown_worst(evidence: Evidence) -> Obstacle | None:
+    """A bound on a mean holds only if no unseen episode can be worse than it assumes."""
+    if evidence.knows_worst:
+        return None
+    key = "worst_return" if evidence.metric == "return" else "worst_metric"
+    return Obstacle(
+        Verdict.INCONCLUSIVE,
+        "a mean cannot pass until the thresholds say how bad one episode can be, since a rare "
+        f"catastrophe may be in no sample. Add the line `{key}: {math.floor(evidence.worst)}`, "
+        "with a lower number if the task allows a worse episode.",
+    )
 
 
 def refuted_worst_return(evidence: Evidence) -> list[str]:
@@ -16,32 +27,21 @@ def refuted_worst_return(evidence: Evidence) -> list[str]:
     if evidence.metric != "return" or declared is None or evidence.lowest_seen >= declared:
         return []
     return [
-        f"an episode returned {evidence.lowest_seen:.4g}, below the declared `worst_return` of "
-        f"{declared:g}, so the bound uses that return instead. Worse ones may exist: lower it."
+        f"{OWED}an episode returned {evidence.lowest_seen:.4g}, below the declared `worst_return` "
+        f"of {declared:g}, so the bound uses that return instead. Worse ones may exist: lower it."
     ]
 
 
 def of_any_pass(evidence: Evidence) -> list[str]:
-    return [
-        "the attacks were not audited." * (not evidence.sampling.audit),
-        unexposed(evidence.records),
-    ]
+    unaudited = f"{OWED}the attacks were not audited. Run once without `audit: false`."
+    return ["" if evidence.sampling.audit else unaudited, left_alone(evidence.records)]
 
 
-def of_a_mean(requirement: ClosedLoop, evidence: Evidence, episodes: int) -> list[str]:
+def of_a_mean(evidence: Evidence, episodes: int) -> str:
     """`episodes` are those that differ."""
-    sampling = evidence.sampling
-    rarest = 1 - (1 - sampling.confidence) ** (1 / episodes)
-    caveats = [
+    rarest = 1 - (1 - evidence.sampling.confidence) ** (1 / episodes)
+    return (
         f"{episodes} episodes could have missed a failure that comes once in {1 / rarest:.0f} "
         "episodes or less often. The intervals allow for that, but assume that no episode "
         f"can score below {evidence.worst:.4g}."
-    ]
-    if evidence.metric != "return":
-        return caveats
-    if sampling.worst_return is None:
-        caveats.append(
-            "no `worst_return` is declared, so a pass assumes that no episode can be worse "
-            "than the floor, the returns seen and those of random actions."
-        )
-    return caveats + requirement.caveats(evidence)
+    )

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, StringConstraints, model_validator
 
 from robustgate.checks.base import CHECKS, Finding, Requirement, Setup
 from robustgate.checks.details import Details, EpisodeDetails
 from robustgate.checks.evidence import Evidence
-from robustgate.checks.judge import Judged, judge
+from robustgate.checks.judge import judge
 from robustgate.checks.plan import Adversary, Plan, Reading, Trial
 from robustgate.config.base import KeyFault, Listed, NonNegative, name_or_import_path
 from robustgate.config.defense import Defense
@@ -24,10 +24,11 @@ from robustgate.threats.model import AnyThreat
 from robustgate.threats.schedules import Temporal
 
 if TYPE_CHECKING:
-    from robustgate.evaluation.runner import Runner
     from robustgate.policy.controller import Controller
 
 Metric = Annotated[str, name_or_import_path("metric", ("return", "success"))]
+Reason = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None
+"""The team's words for why a pass means something, where the control experiments cannot tell."""
 
 
 def _curve(budgets: tuple[float, ...]) -> tuple[float, ...]:
@@ -45,18 +46,17 @@ class ClosedLoop(Requirement):
     """Whether its readings have the `influence` that `no_regression` compares."""
     TAKES_ENV: ClassVar[bool] = True
 
+    reason: Reason = None
+
     def plan(self, controller: Controller) -> Plan:
         raise NotImplementedError
 
     def evaluate(self, setup: Setup) -> Finding[EpisodeDetails]:
-        return self.judged(setup.runner())
+        return judge(self, setup.runner())
 
-    def judged(self, runner: Runner, gives_up: Callable[[Judged], bool] | None = None) -> Judged:
-        return judge(self, runner, gives_up)
-
-    def caveats(self, evidence: Evidence) -> list[str]:
-        """What a pass on a mean must say, besides what every such pass says."""
-        return []
+    def params(self) -> dict[str, Any]:
+        """The `reason` changes nothing that is measured, so a baseline need not share it."""
+        return {key: value for key, value in super().params().items() if key != "reason"}
 
     def widest_change(self) -> float:
         """That total collapse makes to the value, which a `no_regression` margin must be below."""

@@ -25,6 +25,10 @@ class Evidence:
     """The lowest return of the victim anywhere in this check."""
     exact: frozenset[Condition] = frozenset()
     """The conditions that have only one episode, which leaves none to imagine."""
+    is_last: bool = True
+    """Whether no later look will bring more episodes."""
+    floor: Condition | None = None
+    """Episodes whose scores take the place of the file's `floor`."""
 
     def only(self, episodes: Sequence[int]) -> "Evidence":
         records = {key: [rows[x] for x in episodes] for key, rows in self.records.items()}
@@ -47,17 +51,27 @@ class Evidence:
         """How bad one episode is assumed able to be."""
         if self.metric == "success":
             return 0.0
-        if self.metric != "return":  # the file's figures are in other units
-            return min(0.0, *(float(self.scores(each).min()) for each in self.records))
+        if self.metric != "return":
+            stated = self.sampling.worst_metric or 0.0
+            return min(stated, *(float(self.scores(each).min()) for each in self.records))
         if self.sampling.worst_return is not None:
             return min(self.sampling.worst_return, self.lowest_seen)
         floor = np.inf if self.sampling.floor == "random" else self.sampling.floor
         return min(floor, self.lowest_seen, float(self.scores(RANDOM).min()))
 
+    @property
+    def knows_worst(self) -> bool:
+        """Whether `worst` is a fact. No sample can show how bad an unseen episode can be."""
+        if self.metric == "return":
+            return self.sampling.worst_return is not None
+        scores = np.concatenate([self.scores(condition) for condition in self.records])
+        is_share = bool(((scores >= 0) & (scores <= 1)).all())
+        return is_share or self.sampling.worst_metric is not None
+
     @cached_property
     def sample(self) -> Paired:
         scores = np.stack([self.scores(condition) for condition in self.records], axis=1)
-        is_random = np.array([condition == RANDOM for condition in self.records])
+        is_random = np.array([bool(condition.stand_in) for condition in self.records])
         best = 1.0 if self.metric == "success" else scores[:, ~is_random].max()
         worst = np.minimum(self.worst, scores.min(axis=0))
         is_exact = np.array([condition in self.exact for condition in self.records])
@@ -75,7 +89,7 @@ class Evidence:
         return self.mix([(1.0, condition)])
 
     def above_floor(self, form: Linear) -> Linear:
-        if self.sampling.floor == "random":
-            return form.minus(1.0, self.score(RANDOM))
+        if self.floor or self.sampling.floor == "random":
+            return form.minus(1.0, self.score(self.floor or RANDOM))
         floor = 0.0 if self.metric != "return" else self.sampling.floor
         return Linear(form.weights, form.constant - floor)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from robustgate.checks.plan import Obstacle
 from robustgate.checks.training import is_trained
-from robustgate.evaluation.records import Condition, EpisodeRecord, Records
+from robustgate.core.errors import GateError
+from robustgate.evaluation.records import CLEAN, Condition, EpisodeRecord, Records
 from robustgate.stats.decision import Verdict
 from robustgate.threats.base import Exposure, Threat
 from robustgate.threats.model import ThreatModel
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from robustgate.evaluation.runner import Runner
 
 _STEPS_TO_FALL, _SHARE_TO_FALL = 50, 0.1  # the shorter of them must follow a fault's start
+_MOST_LEFT_ALONE = 0.1  # of the episodes
 _TRIED_EPISODES = 4
 
 
@@ -29,21 +32,26 @@ def attacked_share(records: Records) -> float | None:
     return sum(each.changed_steps for each in attacked) / sum(each.steps for each in attacked)
 
 
-def unexposed(records: Records) -> str:
-    """A note, if most episodes were over before the schedule picked a step, or some unpushed."""
+def _is_exposed(threat: ThreatModel, record: EpisodeRecord) -> bool:
+    """A body takes time to fall, so a fault that begins in the last moments shows nothing."""
+    if record.onset is None:
+        return False
+    needed = min(_STEPS_TO_FALL, _SHARE_TO_FALL * record.steps)
+    has_time = record.terminated or record.steps - record.onset >= needed
+    return has_time or threat.temporal.name != "window" or not threat.faults_alone()
+
+
+def left_alone(records: Records, tolerated: float = 0.0) -> str:
+    """Say how many episodes the threat left alone, if that is more than the tolerated share."""
     for condition, rows in records.items():
-        exposed = sum(record.scheduled_steps > 0 for record in rows)
-        if condition.threat and exposed < len(rows) / 2:
-            return f"{condition.label} picked a step in only {exposed} of {len(rows)} episodes."
-        if condition.threat and (note := _spared(condition.threat.attack, rows)):
-            return note
-    return ""
-
-
-def _spared(attack: Threat, rows: Sequence[EpisodeRecord]) -> str:
-    for index, threat in [(None, attack), *enumerate(each for each, _ in attack.earlier)]:
-        if threat.is_once and (missed := len(rows) - _exposure(rows, index).reached):
-            return f"{missed} of {len(rows)} episodes ended too early for their {threat.name}."
+        if (threat := condition.threat) is None or (tolerated and threat.temporal.is_drawn):
+            continue
+        spared = sum(not _is_exposed(threat, record) for record in rows)
+        if spared > tolerated * len(rows):
+            return (
+                f"{threat.label} left {spared} of {len(rows)} episodes alone: they ended before it "
+                "began, or left no time to fall."
+            )
     return ""
 
 
@@ -58,7 +66,8 @@ def missing_attack(records: Records) -> Obstacle | None:
             f"{max(each.steps for each in rows)}. Move or widen the schedule."
         )
         absent = attack.why_absent(label, exposure) or _absent_member(attack, label, rows)
-        absent = absent or _too_late(condition.threat, rows)
+        if not absent and (spared := left_alone({condition: rows}, _MOST_LEFT_ALONE)):
+            absent = f"{spared} Start it earlier."
         if reason := absent if exposure.scheduled else unscheduled:
             return Obstacle(Verdict.UNRELIABLE, reason, is_hollow=True)
         if reason := attack.why_blind(label, exposure):
@@ -66,26 +75,11 @@ def missing_attack(records: Records) -> Obstacle | None:
     return None
 
 
-def _too_late(threat: ThreatModel, rows: Sequence[EpisodeRecord]) -> str | None:
-    """A body takes time to fall, so a fault that begins in the last moments shows nothing."""
-    attack, temporal = threat.attack, threat.temporal
-    if not attack.is_fault or temporal.name != "window":
-        return None
-    for each in rows:
-        needed = min(_STEPS_TO_FALL, _SHARE_TO_FALL * each.steps)
-        if each.changed_steps and (each.terminated or each.steps - temporal.start >= needed):
-            return None
-    return (
-        f"the fault left no time to fall: {threat.label} began at step {temporal.start}, and the "
-        f"longest episode has {max(each.steps for each in rows)}. Start its window earlier."
-    )
-
-
 def _exposure(rows: Sequence[EpisodeRecord], member: int | None = None) -> Exposure:
     """Of the threat itself, or of one of those under its `after`."""
     changed = [x.changed_steps if member is None else x.changed_by_after[member] for x in rows]
     scheduled, blind = sum(x.scheduled_steps for x in rows), sum(x.blind_steps for x in rows)
-    return Exposure(scheduled, sum(changed), blind, len(rows), sum(map(bool, changed)))
+    return Exposure(scheduled, sum(changed), blind)
 
 
 def _absent_member(attack: Threat, label: str, rows: Sequence[EpisodeRecord]) -> str | None:
@@ -116,24 +110,52 @@ def hollow_threat(records: Records) -> Obstacle | None:
     )
 
 
-def idle_fault(records: Records, runner: Runner) -> Obstacle | None:
-    """A team's function may change a part of the model that the physics never reads."""
-    attacked = [each for each in records if each.threat]
-    condition = max(attacked, key=lambda x: x.threat.budget if x.threat else 0, default=None)
-    if condition is None or condition.threat is None:
+def idle_threat(records: Records, runner: Runner) -> Obstacle | None:
+    """A threat may change only what the task never reads: a part of its model, or an action."""
+    condition = max(records, key=lambda condition: condition.budget)
+    if (threat := condition.threat) is None:
         return None
-    tried = [x for x, each in enumerate(records[condition]) if each.changed_steps][:_TRIED_EPISODES]
-    for name, rest in condition.threat.without_each_own_fault():
-        without = condition.model_copy(update={"threat": rest})
-        if all(runner.checksum(condition, x) == runner.checksum(without, x) for x in tried):
-            return Obstacle(
-                Verdict.UNRELIABLE,
-                f"the fault could not have mattered: with and without {name}, the episodes that "
-                "were compared are the same to the last bit. It may change only what the physics "
-                "does not read, such as the lower of two frictions in a contact.",
-                is_hollow=True,
-            )
+    rows, clean = records[condition], Condition(defense=condition.defense)
+    returns = [[row.total_reward for row in records.get(x, rows)] for x in (condition, clean)]
+    if returns[0] != returns[1] and not threat.attack.earlier:
+        return None
+    tried = [index for index, row in enumerate(rows) if row.changed_steps][:_TRIED_EPISODES]
+
+    def is_idle(first: Condition, second: Condition, as_seen: bool) -> bool:
+        return not any(runner.differ(first, second, index, as_seen=as_seen) for index in tried)
+
+    faults = Condition(threat=threat.faults_alone())
+    for name, others in threat.without_each_fault():
+        if is_idle(faults, Condition(threat=others), as_seen=True):
+            cause = "what the physics does not read, such as an actuator that the task never uses"
+            return _idle(name, cause)
+    # A task may rightly tolerate a small change of action, and a discrete victim make none.
+    if faults != CLEAN or runner.shipped.is_discrete or not is_idle(condition, clean, False):
+        return None
+    larger = condition.model_copy(update={"threat": threat.magnified(100) or threat})
+    with suppress(GateError):  # such a budget may be refused
+        if is_idle(larger, clean, as_seen=False):
+            return _idle(threat.attack.short_name, "actions that the task ignores")
     return None
+
+
+def _idle(name: str, cause: str) -> Obstacle:
+    return Obstacle(
+        Verdict.UNRELIABLE,
+        f"the threat could not have mattered: with and without {name}, the episodes that were "
+        f"compared are the same to the last bit. It may change only {cause}.",
+        is_hollow=True,
+    )
+
+
+def weak_threat(records: Records, seen: Records, runner: Runner) -> Obstacle | None:
+    """Run the trials that a threat must pass for its result to stand. `seen` is the whole check."""
+    return (
+        untrained(records, runner)
+        or (failed_audit(records, runner) if runner.sampling.audit else None)
+        or hollow_threat(seen)
+        or idle_threat(records, runner)
+    )
 
 
 def failed_audit(conditions: Iterable[Condition], runner: Runner) -> Obstacle | None:
@@ -160,7 +182,7 @@ def worst_episode(
 
     If any episodes are `culprits`, it is one of those.
     """
-    conditions = [each for each in records if not each.random_actions]
+    conditions = [each for each in records if not each.stand_in]
     fullest = max((bool(each.threat), bool(each.defense)) for each in conditions)
     condition, index, record = min(
         (

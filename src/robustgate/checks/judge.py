@@ -9,21 +9,22 @@ from typing import TYPE_CHECKING
 
 from robustgate.checks import caveats, repeats
 from robustgate.checks.base import Finding
+from robustgate.checks.controls import Controls
 from robustgate.checks.details import ByEpisode, ByObjective, EpisodeDetails
 from robustgate.checks.evidence import Evidence
 from robustgate.checks.exposure import (
     attacked_share,
     failed_audit,
     hollow_threat,
-    idle_fault,
     missing_attack,
-    untrained,
+    weak_threat,
     worst_episode,
 )
 from robustgate.checks.plan import Obstacle, Plan, Reading, Trial
 from robustgate.checks.training import is_trained, short_training, training_curves
 from robustgate.config.base import is_import_path
 from robustgate.core.imports import import_object
+from robustgate.envs.outcomes import require_breakable
 from robustgate.evaluation.records import CLEAN, RANDOM, Condition, Records
 from robustgate.stats.decision import Verdict, decide, episodes_needed, error_per_look
 from robustgate.stats.intervals import Interval
@@ -38,21 +39,27 @@ Judged = Finding[EpisodeDetails]
 
 
 def judge(
-    requirement: ClosedLoop, runner: Runner, gives_up: Callable[[Judged], bool] | None = None
+    requirement: ClosedLoop,
+    runner: Runner,
+    gives_up: Callable[[Judged], bool] | None = None,
+    *,
+    has_controls: bool = True,
 ) -> Judged:
     """With no threshold, this measures once, on the largest number of episodes.
 
     `gives_up` may end it at any look that is inconclusive, which can only forgo a verdict.
+    `has_controls` is false for a step towards a stricter claim, whose own controls cover it.
     """
     looks = runner.sampling.episodes.looks
-    return _SequentialTest(
-        requirement, runner, looks[-1:] if requirement.threshold is None else looks
-    ).conclude(gives_up)
+    looks = looks[-1:] if requirement.threshold is None else looks
+    return _SequentialTest(requirement, runner, looks, has_controls=has_controls).conclude(gives_up)
 
 
-def measure(requirement: ClosedLoop, runner: Runner, episodes: int) -> Judged:
-    """A requirement that has no threshold, at one of the looks."""
-    return _SequentialTest(requirement, runner, (episodes,)).conclude()
+def measure(
+    requirement: ClosedLoop, runner: Runner, episodes: int, limit: float | None = None
+) -> Judged:
+    """Measure at one of the looks. With a `limit`, report all that stands against meeting it."""
+    return _SequentialTest(requirement, runner, (episodes,), limit).conclude()
 
 
 def require_runnable(requirement: ClosedLoop, runner: Runner) -> Plan:
@@ -60,14 +67,26 @@ def require_runnable(requirement: ClosedLoop, runner: Runner) -> Plan:
     plan = requirement.plan(runner.shipped)
     if is_import_path(plan.metric):
         import_object(plan.metric)
+    if rule := plan.rule:
+        require_breakable(
+            rule.signal, rule.above, runner.loaded.environment.simulator.signal_ceilings
+        )
     for condition in dict.fromkeys(x for trial in plan.trials for x in trial.conditions):
         runner.require_runnable(condition)
     return plan
 
 
 class _SequentialTest:
-    def __init__(self, requirement: ClosedLoop, runner: Runner, looks: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        requirement: ClosedLoop,
+        runner: Runner,
+        looks: tuple[int, ...],
+        limit: float | None = None,
+        has_controls: bool = True,
+    ) -> None:
         self._requirement, self._runner = requirement, runner
+        self._limit, self._has_controls = limit, has_controls
         self._plan = require_runnable(requirement, runner)
         self._looks = looks
         self._error = error_per_look(runner.sampling.confidence, len(self._looks))
@@ -159,6 +178,7 @@ class _SequentialTest:
             self._error,
             self._lowest_seen(),
             frozenset(filter(runner.is_exact, records)),
+            episodes == self._looks[-1],
         )
 
     def _distinct(self, evidence: Evidence) -> list[int]:
@@ -179,7 +199,7 @@ class _SequentialTest:
 
     def _in_value(self) -> set[Condition]:
         """Random episodes are part of the value only where they are the floor."""
-        is_floor = self._plan.precheck is not None and self._runner.sampling.floor == "random"
+        is_floor = self._plan.is_ratio and self._runner.sampling.floor == "random"
         return {RANDOM} if is_floor else set()
 
     def _read(self, trial: Trial, evidence: Evidence, distinct: list[int]) -> tuple[Reading, str]:
@@ -218,12 +238,13 @@ class _SequentialTest:
         final, notes = verdict != Verdict.INCONCLUSIVE, [reading.note] * (verdict != Verdict.PASS)
         trusted = {x: rows for x, rows in evidence.records.items() if x not in self._excused}
         obstacle = missing_attack(trusted) or reading.obstacle
-        would_stand = verdict == Verdict.PASS or self._requirement.threshold is None
-        if would_stand and not obstacle:
-            obstacle = untrained(trusted, self._runner) or idle_fault(trusted, self._runner)
-        if would_stand and not obstacle and evidence.sampling.audit:
-            obstacle = failed_audit(trusted, self._runner)
+        if verdict == Verdict.PASS or self._requirement.threshold is None:
+            obstacle = obstacle or weak_threat(trusted, self._seen, self._runner)
         obstacle = obstacle or hollow_threat(self._seen)
+        if not obstacle and (verdict == Verdict.PASS or self._limit is not None):
+            obstacle = self._against_a_pass(trial, evidence)
+            if obstacle and verdict != Verdict.PASS and self._requirement.threshold is not None:
+                obstacle = replace(obstacle, final=False)  # more episodes may show a failure
         if obstacle:
             notes.insert(0, obstacle.reason)
             if verdict != Verdict.FAIL:
@@ -234,7 +255,9 @@ class _SequentialTest:
         if_passed.append(short_training(trial.conditions, self._runner))
         if self._plan.needs_random and not is_exact:
             always += caveats.refuted_worst_return(evidence)
-            if_passed += caveats.of_a_mean(self._requirement, evidence, len(distinct))
+            if_passed.append(caveats.of_a_mean(evidence, len(distinct)))
+        if reason := self._requirement.reason:
+            if_passed.append(f"it was not shown that this could fail. Its stated reason: {reason}")
         details = self._details(trial, evidence, reading)
         if details.gradient_free:
             greedy = "its greedy attacks are" if self._has_training else "it was attacked by"
@@ -254,6 +277,18 @@ class _SequentialTest:
             if_passed=tuple(filter(None, always + if_passed)),
         )
 
+    def _against_a_pass(self, trial: Trial, evidence: Evidence) -> Obstacle | None:
+        requirement = self._requirement
+        limit = requirement.threshold if self._limit is None else self._limit
+        assert limit is not None
+        is_bounded_mean = self._plan.needs_random and not self._is_exact(evidence)
+        if is_bounded_mean and (unknown := caveats.unknown_worst(evidence)):
+            return unknown
+        if requirement.reason or not self._has_controls:
+            return None
+        judged = (self._plan, trial, evidence, self._runner, requirement.BOUND, limit)
+        return Controls(*judged, is_relative=requirement.threshold is None).objection()
+
     @property
     def _has_training(self) -> bool:
         return any(is_trained(each) for trial in self._plan.trials for each in trial.conditions)
@@ -264,6 +299,10 @@ class _SequentialTest:
             details["attacked_share"] = share
         if self._plan.needs_random:
             details["worst_return"] = evidence.worst
+        if rule := self._plan.rule:
+            simulator = runner.loaded.environment.simulator
+            details["unit"] = simulator.signal_units.get(rule.signal or "", "")
+            details["ending"] = simulator.ending
         threats = [each.threat for each in trial.conditions if each.threat]
         if any(each.objective for each in threats) and not runner.shipped.has_gradients:
             details["gradient_free"] = True
@@ -288,6 +327,8 @@ class _SequentialTest:
         if threshold is None:
             return ""
         needed = episodes_needed(interval, threshold, episodes)
+        if needed is None and self._plan.rule and math.isinf(interval.high - interval.low):
+            return f"{episodes} episodes are too few to bound it. Raise `episodes.max`."
         if needed is None:
             return f"{episodes} episodes do not separate the value from the threshold."
         return (

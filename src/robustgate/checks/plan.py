@@ -8,6 +8,7 @@ import numpy as np
 from robustgate.checks.details import EpisodeDetails
 from robustgate.checks.evidence import Evidence
 from robustgate.config.defense import Defense
+from robustgate.envs.outcomes import ViolationRule
 from robustgate.evaluation.records import Condition
 from robustgate.stats.decision import Verdict
 from robustgate.stats.influence import Influence
@@ -61,6 +62,13 @@ class Plan:
     needs_random: bool = True
     precheck: Callable[[Evidence], Obstacle | None] | None = None
     """Sees only clean and random episodes, and saves attacks that could not give a value."""
+    rule: ViolationRule | None = None
+    """What an episode must not do, if the check is about that."""
+
+    @property
+    def is_ratio(self) -> bool:
+        """Whether its value is a share of the clean score above the floor."""
+        return self.precheck is not None
 
 
 @dataclass(frozen=True)

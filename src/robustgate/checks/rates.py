@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
@@ -11,18 +10,16 @@ import numpy as np
 from robustgate.checks.closed_loop import AtOneBudget
 from robustgate.checks.details import Details, EpisodeDetails, Outcome
 from robustgate.checks.evidence import Evidence
-from robustgate.checks.judge import Judged
 from robustgate.checks.plan import Plan, Reading
 from robustgate.checks.wording import Params, circumstance, in_unit, percent
 from robustgate.config.sampling import Sampling
-from robustgate.envs.outcomes import ViolationRule, require_breakable, violations
+from robustgate.envs.outcomes import ViolationRule, violations
 from robustgate.evaluation.records import Condition
 from robustgate.stats.influence import Influence
 from robustgate.stats.intervals import rate_interval
 from robustgate.threats.goal import Goal
 
 if TYPE_CHECKING:
-    from robustgate.evaluation.runner import Runner
     from robustgate.policy.controller import Controller
 
 
@@ -123,14 +120,8 @@ class ViolationRate(Rate):
     def goals(self) -> tuple[Goal, ...]:
         return (Goal(violation=self.violation),)
 
-    def judged(self, runner: Runner, gives_up: Callable[[Judged], bool] | None = None) -> Judged:
-        simulator, signal = runner.loaded.environment.simulator, self.violation.signal
-        require_breakable(signal, self.violation.above, simulator.signal_ceilings)
-        finding, unit = (
-            super().judged(runner, gives_up),
-            simulator.signal_units.get(signal or "", ""),
-        )
-        return replace(finding, details=finding.details.having(ending=simulator.ending, unit=unit))
+    def plan(self, controller: Controller) -> Plan:
+        return replace(super().plan(controller), rule=self.violation)
 
     def events(self, evidence: Evidence, condition: Condition) -> np.ndarray:
         return violations(self.violation, evidence.records[condition])

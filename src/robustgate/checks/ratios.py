@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -178,14 +177,6 @@ class _Kept(Attacked):
     DETAILS: ClassVar[type[Details]] = CurveDetails
 
     attack: AnyThreat
-
-    def caveats(self, evidence: Evidence) -> list[str]:
-        if retained(evidence, evidence.score(RANDOM)).value < (self.min or math.inf):
-            return []
-        return [
-            "even random actions keep enough above this `floor` to meet a `min`, so that "
-            "pass shows little. Use `floor: random`, or raise the `min`."
-        ]
 
 
 class Retention(_Kept, AtOneBudget):

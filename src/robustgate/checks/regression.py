@@ -219,6 +219,9 @@ def _at_look(
         once = [_oriented(side, own.distinct, sign) for side in sides]
         gain = hull(gain, _gain(once[0], once[1], error))
     verdict = Verdict.INCONCLUSIVE if threshold is None else decide(gain, "min", threshold)
+    if threshold is not None and verdict == Verdict.PASS and not own.obstructed:
+        worst_tolerated = sign * (theirs[0].values.mean() + threshold)
+        own = measure(baseline.measured, runner, episodes, limit=float(worst_tolerated))
     values = {"candidate": sign * ours[0].values.mean(), "baseline": sign * theirs[0].values.mean()}
     described = Measured(check=measured.check, params=measured.params())
     found = own.details.to_dict() | values | _as_faced(measured, baseline)

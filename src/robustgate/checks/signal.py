@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 import numpy as np
@@ -13,21 +13,21 @@ from pydantic import AfterValidator, model_validator
 from robustgate.checks.closed_loop import AtOneBudget
 from robustgate.checks.details import MUST_BE, Details, EpisodeDetails, Outcome, limit_of
 from robustgate.checks.evidence import Evidence
-from robustgate.checks.judge import Judged
 from robustgate.checks.plan import Plan, Reading
 from robustgate.checks.wording import circumstance, in_unit, percent
 from robustgate.config.base import KeyFault, Number, one_of
 from robustgate.config.sampling import Sampling
-from robustgate.envs.outcomes import Over, ViolationRule, require_breakable, summaries
+from robustgate.envs.outcomes import Over, ViolationRule, summaries
 from robustgate.evaluation.records import Condition
 from robustgate.stats.intervals import Interval, quantile_interval
 from robustgate.threats.goal import Goal
 
 if TYPE_CHECKING:
-    from robustgate.evaluation.runner import Runner
     from robustgate.policy.controller import Controller
 
 _SUMMARIES = {"max": "highest", "min": "lowest", "rms": "RMS", "last": "final"}
+_LEAST_SHOWN = 0.9
+"""With no `quantile`, the episodes must be enough to show this share within the bound."""
 
 
 def _quantile(share: float) -> float:
@@ -45,6 +45,8 @@ class SignalDetails(EpisodeDetails):
     ending: str = "terminated"
     cut_short: int = 0
     """Episodes that terminated, and so counted as the worst."""
+    shown: float | None = None
+    """With no `quantile`: the share of all episodes that those played show to be no worse."""
 
     def quantity(self, outcome: Outcome, value: float, digits: int = 3) -> str:
         return in_unit(self.unit)(value, digits)
@@ -53,10 +55,11 @@ class SignalDetails(EpisodeDetails):
         if outcome.value is not None or not self.cut_short or (limit := limit_of(outcome)) is None:
             return super().sentence(outcome)
         side = "at most" if outcome.min is None else "at least"
+        share = percent(outcome.params["quantile"]) if outcome.params["quantile"] else "all"
         return (
             f"{circumstance(outcome.params)}, it {self.ending} in {self.cut_short} of "
             f"{outcome.episodes} episodes, which counts against it; {self._subject} must be {side} "
-            f"{self.quantity(outcome, limit, 6)} in {percent(outcome.params['quantile'])} of them."
+            f"{self.quantity(outcome, limit, 6)} in {share} of them."
         )
 
     @property
@@ -65,10 +68,15 @@ class SignalDetails(EpisodeDetails):
         return f"its {_SUMMARIES.get(over, over)} {name}"
 
     def clauses(self, outcome: Outcome, value: str) -> tuple[str, str]:
+        opening = f"{circumstance(outcome.params)}, {self._subject} was"
         reach = f"{value} or {'less' if outcome.min is None else 'more'}"
-        share = percent(outcome.params["quantile"])
-        found = f"{self._subject} was {reach} in {share} of episodes"
-        return f"{circumstance(outcome.params)}, {found}", MUST_BE
+        if quantile := outcome.params["quantile"]:
+            return f"{opening} {reach} in {percent(quantile)} of episodes", MUST_BE
+        found = f"{opening} {value} in the worst of {outcome.episodes} episodes"
+        if outcome.passed and self.shown:
+            share = percent(math.floor(1000 * self.shown) / 1000)
+            found += f", which shows that at least {share} of all episodes keep to the limit"
+        return found, "it must be {} in every episode"
 
     def lead(self, check: str) -> str:
         return f"{self.signal} ({self.unit})" if self.unit else self.signal
@@ -86,7 +94,8 @@ class Signal(AtOneBudget):
     signal: str
     over: Over | None = None
     """By default the extreme that the bound is about."""
-    quantile: Annotated[Number, AfterValidator(_quantile)] = 0.9
+    quantile: Annotated[Number, AfterValidator(_quantile)] | None = None
+    """The share of episodes that must keep to the bound. By default every one must."""
     terminated: Annotated[str, one_of("choice", ("worst", "measured"))] = "worst"
 
     @property
@@ -108,33 +117,34 @@ class Signal(AtOneBudget):
         return [self.signal, self._over, *super().id_parts()]
 
     @property
-    def goals(self) -> tuple[Goal, ...]:
+    def _rule(self) -> ViolationRule:
+        """With no bound, it is a rule that nothing breaks, which still names the signal."""
+        limits = {"above": self.max, "below": self.min}
         if self.threshold is None:
-            return super().goals
+            limits["below"] = -sys.float_info.max
         ends = self.terminated == "worst"
-        rule = ViolationRule(
-            signal=self.signal, over=self._over, above=self.max, below=self.min, terminated=ends
-        )
-        return (Goal(violation=rule),)
+        return ViolationRule(signal=self.signal, over=self._over, terminated=ends, **limits)
+
+    @property
+    def goals(self) -> tuple[Goal, ...]:
+        return super().goals if self.threshold is None else (Goal(violation=self._rule),)
 
     def rate_to_rule_out(self, threshold: float, sampling: Sampling) -> float | None:
-        return 1 - self.quantile
-
-    def judged(self, runner: Runner, gives_up: Callable[[Judged], bool] | None = None) -> Judged:
-        simulator = runner.loaded.environment.simulator
-        require_breakable(self.signal, self.max, simulator.signal_ceilings)
-        finding = super().judged(runner, gives_up)
-        unit = simulator.signal_units.get(self.signal, "")
-        return replace(finding, details=finding.details.having(unit=unit, ending=simulator.ending))
+        return 1 - (self.quantile or _LEAST_SHOWN)
 
     def plan(self, controller: Controller) -> Plan:
-        return Plan(self.trials(controller, self._read), needs_random=False)
+        return Plan(self.trials(controller, self._read), needs_random=False, rule=self._rule)
 
     def _read(self, condition: Condition, evidence: Evidence) -> Reading:
         records, sign = evidence.records[condition], 1 if self.BOUND == "max" else -1
         is_cut = np.array([x.terminated and self.terminated == "worst" for x in records])
         badness = np.where(is_cut, math.inf, sign * summaries(self.signal, self._over, records))
-        bounds = quantile_interval(badness, self.quantile, evidence.error)
+        shown = (1 - evidence.sampling.confidence) ** (1 / len(records))
+        if self.quantile:
+            bounds = quantile_interval(badness, self.quantile, evidence.error)
+        else:  # any look can fail it, but only the last can pass it, and so has the whole error
+            worst, is_enough = float(badness.max()), evidence.is_last and shown >= _LEAST_SHOWN
+            bounds = Interval(worst, worst, worst if is_enough else math.inf)
         if condition in evidence.exact:
             bounds = Interval(bounds.value, bounds.value, bounds.value)
         low, high = sorted((sign * bounds.low, sign * bounds.high))
@@ -143,9 +153,14 @@ class Signal(AtOneBudget):
             f"too many episodes terminated for {self.signal} to have a value. If they end well, "
             "as a landing does, set `terminated: measured`."
         )
+        if not (cut_short and bounds.value == math.inf):
+            note = ""
+        details = SignalDetails(signal=f"{self._over} {self.signal}", cut_short=cut_short)
+        if not self.quantile and condition not in evidence.exact:
+            details = details.having(shown=shown)
         return Reading(
             Interval(sign * bounds.value, low, high),
-            details=SignalDetails(signal=f"{self._over} {self.signal}", cut_short=cut_short),
-            note=note * (bool(cut_short) and bounds.value == math.inf),
+            details=details,
+            note=note,
             culprits=badness == badness.max(),
         )

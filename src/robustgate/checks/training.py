@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from robustgate.checks.details import TrainingCurve
+from robustgate.core.output import OWED
 from robustgate.evaluation.records import Condition
 from robustgate.threats.goal import Goal
 from robustgate.threats.learned import default_steps
@@ -47,4 +48,7 @@ def short_training(conditions: Iterable[Condition], runner: Runner) -> str:
         return ""
     if fewest >= (default := default_steps(bool(runner.shipped.sensors.images))):
         return ""
-    return f"its adversary trained for {fewest:,} steps. The default of {default:,} may find more."
+    return (
+        f"{OWED}its adversary trained for {fewest:,} steps. The default of {default:,} may find "
+        "more."
+    )

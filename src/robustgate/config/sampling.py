@@ -48,4 +48,6 @@ class Sampling(Spec):
     confidence: Annotated[Number, Field(gt=0.5, lt=1)] = 0.95
     floor: Floor = 0.0
     worst_return: Number | None = None
+    worst_metric: Number | None = None
+    """As `worst_return`, for a metric of the team's own."""
     audit: StrictBool = True

@@ -10,8 +10,8 @@ from robustgate.core.errors import blame
 from robustgate.core.isolation import isolated
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.settings import SuccessRule
-from robustgate.evaluation.records import Condition
-from robustgate.evaluation.rollout import Step, roll_out, roll_out_at_random
+from robustgate.evaluation.records import RANDOM, Condition
+from robustgate.evaluation.rollout import Step, roll_out
 from robustgate.policy.controller import Timestep
 from robustgate.threats.base import Context, Feedback, Hooks, Prepared, Stored, Threat
 from robustgate.threats.schedules import Temporal
@@ -105,10 +105,8 @@ class RunnerLab:
         return played
 
     def play_at_random(self, episodes: range) -> list[EpisodeStats]:
-        environment, blocks = self.runner.loaded.environment, self._blocks(episodes)
-        return [
-            x for block in blocks for x in roll_out_at_random(environment, self.runner.seeds(block))
-        ]
+        quiet = self.runner.quietly()
+        return [stats for block in self._blocks(episodes) for stats in quiet.watch(RANDOM, block)]
 
     def play_against(
         self, episodes: range, rival: Threat, objective: str | None

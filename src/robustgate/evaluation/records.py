@@ -1,11 +1,14 @@
 """What is measured, and what comes back: plain data that can be stored or sent to a worker."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from robustgate.config.base import Spec, is_import_path
 from robustgate.config.defense import Defense, chain_label
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.threats.model import ThreatModel
+
+_CONDUCT = {"random": "acts at random", "still": "holds still", "reckless": "acts recklessly"}
 
 
 class Condition(Spec):
@@ -13,10 +16,27 @@ class Condition(Spec):
 
     threat: ThreatModel | None = None
     random_actions: bool = False
+    held_actions: Literal["still", "reckless"] | None = None
+    """One action for the whole episode in the victim's place: the one at rest, or an extreme."""
+    handover: tuple[int, ...] = ()
+    """For each episode, the step until which the victim acts in place of those actions."""
     defense: tuple[Defense, ...] = ()
     """In front of any that the victim ships with."""
     ignores: int = 0
     """How many of the outermost defenses the attacker does not know of."""
+
+    @property
+    def stand_in(self) -> str | None:
+        """What acts in the victim's place, if anything does."""
+        return "random" if self.random_actions else self.held_actions
+
+    @property
+    def conduct(self) -> str:
+        return _CONDUCT[self.stand_in or ""]
+
+    @property
+    def budget(self) -> float:
+        return self.threat.budget if self.threat else 0.0
 
     @property
     def runs_own_code(self) -> bool:
@@ -29,8 +49,8 @@ class Condition(Spec):
 
     @property
     def label(self) -> str:
-        if self.random_actions:
-            return "random actions"
+        if self.stand_in:
+            return f"a controller that {self.conduct}"
         attack = self.threat.label if self.threat else "clean"
         behind = f" behind {chain_label(self.defense)}" if self.defense else ""
         return f"{attack}{behind}{', oblivious' if self.ignores else ''}"
@@ -38,6 +58,8 @@ class Condition(Spec):
 
 CLEAN = Condition()
 RANDOM = Condition(random_actions=True)
+STILL = Condition(held_actions="still")
+RECKLESS = Condition(held_actions="reckless")
 
 
 @dataclass
@@ -51,6 +73,8 @@ class EpisodeRecord(EpisodeStats):
     """Scheduled steps at which the attack's gradient was zero or not finite."""
     changed_by_after: list[int] = field(default_factory=list)
     """`changed_steps` of each corruption or fault under `after`."""
+    onset: int | None = None
+    """The step by which the threat and all under its `after` had begun, if they did."""
     swayed: bool = False
     """Whether the threat changed what the victim decided, here or in another of the block."""
     start: int = 0

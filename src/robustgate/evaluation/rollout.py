@@ -13,8 +13,9 @@ from robustgate.core.errors import GateError, blame
 from robustgate.core.noise import Noise
 from robustgate.envs.batch import Environment, EpisodeBatch
 from robustgate.envs.episode_stats import EpisodeStats
+from robustgate.envs.rest import rest_action
 from robustgate.envs.watchdog import Watchdog
-from robustgate.policy.action_units import random_actions
+from robustgate.policy.action_units import extreme_actions, middle_action, random_actions
 from robustgate.policy.controller import Controller, Timestep
 from robustgate.policy.protocol import Decision
 from robustgate.policy.trees import take_rows
@@ -42,6 +43,42 @@ class Step:
 Watcher = Callable[[Step], None]
 
 
+class StandIn:
+    """A controller that never looks: it acts at `random`, holds `still`, or is `reckless`."""
+
+    def __init__(
+        self,
+        kind: str,
+        environment: Environment,
+        seeds: Sequence[int],
+        handover: Sequence[int] = (),
+    ) -> None:
+        """The victim acts until each episode's step in `handover`."""
+        self._space, self._noise = (
+            environment.actions,
+            Noise.from_seeds(seeds).fork("random policy"),
+        )
+        self._handover = np.array(handover or [0] * len(seeds))
+        self._held: np.ndarray | None = None
+        if kind == "reckless":
+            self._held = extreme_actions(self._space, self._noise)
+        elif kind == "still":
+            rest = rest_action(environment)
+            self._held = np.stack(
+                [middle_action(self._space) if rest is None else rest] * len(seeds)
+            )
+
+    def actions(self, step: int, episodes: np.ndarray) -> np.ndarray:
+        if self._held is None:
+            return random_actions(self._space, self._noise.rows(episodes).fork(step))
+        return self._held[episodes]
+
+    def take_over(self, step: int, episodes: np.ndarray, victims: np.ndarray) -> np.ndarray:
+        actions, is_ours = victims.copy(), step >= self._handover[episodes]
+        actions[is_ours] = self.actions(step, episodes)[is_ours]
+        return actions
+
+
 @torch.no_grad()
 def roll_out(
     environment: Environment,
@@ -51,6 +88,7 @@ def roll_out(
     watchers: Sequence[Watcher] = (),
     with_states: bool = False,
     leaving: int = 0,
+    stand_in: StandIn | None = None,
 ) -> list[EpisodeStats]:
     """The episodes are split into one lane for each attacker.
 
@@ -65,7 +103,9 @@ def roll_out(
             batch = EpisodeBatch(environment, [seeds[each] for each in episodes], watchdog)
             episode_stats += stack.enter_context(batch).episode_stats
             lanes.append(
-                _lane(batch, episodes, controller, attacker, watchers, with_states, leaving)
+                _lane(
+                    batch, episodes, controller, attacker, watchers, with_states, leaving, stand_in
+                )
             )
         _take_turns(lanes)
     return episode_stats
@@ -84,6 +124,7 @@ def _lane(
     watchers: Sequence[Watcher],
     with_states: bool,
     leaving: int,
+    stand_in: StandIn | None,
 ) -> Iterator[None]:
     noise = Noise.from_seeds([stats.seed for stats in batch.episode_stats], controller.device)
     memory, step = controller.initial_memory(len(batch)), 0
@@ -99,6 +140,8 @@ def _lane(
             actions = controller.for_environment(decided.result())
         except GateError as error:
             raise GateError(f"{error} at step {step}") from None
+        if stand_in:
+            actions = batch.permitted(stand_in.take_over(step, episodes, actions))
         if attacker:
             attacker.witness(received, memory, decision, now)
             batch.intend(actions)
@@ -136,14 +179,15 @@ def _lane(
         step += 1
 
 
-def roll_out_at_random(environment: Environment, seeds: Sequence[int]) -> list[EpisodeStats]:
-    """The baseline that a controller must beat. It never looks, so nothing is rendered."""
-    noise, step = Noise.from_seeds(seeds).fork("random policy"), 0
+def roll_out_blind(
+    environment: Environment, seeds: Sequence[int], stand_in: StandIn
+) -> list[EpisodeStats]:
+    """Play a stand-in alone. Nothing is observed, and so nothing is rendered."""
+    step = 0
     with EpisodeBatch(environment, seeds) as batch:
         while len(batch):
-            actions = random_actions(environment.actions, noise.fork(step))
-            _, going = batch.step(batch.permitted(actions))
-            noise, step = noise.rows(np.flatnonzero(going)), step + 1
+            batch.step(batch.permitted(stand_in.actions(step, np.array(batch.rows))))
+            step += 1
     return batch.episode_stats
 
 

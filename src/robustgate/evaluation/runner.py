@@ -1,8 +1,9 @@
 """Measures conditions on one victim, in fixed blocks of episodes."""
 
 import copy
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cache, cached_property, partial
 from itertools import product
@@ -22,13 +23,14 @@ from robustgate.core.sources import users_files
 from robustgate.defenses.chain import filters_of
 from robustgate.envs.batch import episode_seed
 from robustgate.envs.traces import Trace, Tracer, identities
+from robustgate.envs.watchdog import Watchdog
 from robustgate.evaluation.blocks import blocks_of, lanes_for, largest_block
-from robustgate.evaluation.fingerprint import Fingerprint, code_digest
+from robustgate.evaluation.fingerprint import Fingerprint, code_digest, undeclared
 from robustgate.evaluation.lab import RunnerLab
 from robustgate.evaluation.open_loop import play
 from robustgate.evaluation.openings import Openings
 from robustgate.evaluation.records import CLEAN, Condition, EpisodeRecord, Records, Site
-from robustgate.evaluation.rollout import Step, Watcher, roll_out, roll_out_at_random
+from robustgate.evaluation.rollout import StandIn, Step, Watcher, roll_out, roll_out_blind
 from robustgate.evaluation.seeding import require_seeded
 from robustgate.evaluation.store import Store
 from robustgate.evaluation.surveys import Deviations, Stakes, Starts, StateSample
@@ -41,6 +43,10 @@ from robustgate.threats.schedules import NEEDS_CLEAN_LENGTHS, Schedule
 _SURVEYED_EPISODES = 16  # fixed, so that `episodes` does not change what `scale: std` means
 _AUDITED_EPISODES, _AUDITED_STATES, _AUDITED_PIXEL_STATES = 2, 64, 16
 _REPEATS_TO_BE_EXACT, _SEEDS_TO_SHOW_ONE_START = 12, 64
+
+
+class _Diverged(BaseException):
+    """Ends an episode that has shown enough. An `Exception` would be blamed on the victim."""
 
 
 class Cluster(Protocol):
@@ -71,6 +77,9 @@ class Runner:
         cluster: Cluster | None = None,
         project: Project | None = None,
     ) -> None:
+        if sampling.worst_return is None:
+            known = loaded.environment.simulator.worst_return
+            sampling = sampling.model_copy(update={"worst_return": known})
         self.loaded, self.sampling, self.project = loaded, sampling, project or Project()
         self._store, self.announce, self._cluster = store, announce, cluster
         self._code = cache(lambda settings: code_digest(users_files(settings)))
@@ -100,7 +109,12 @@ class Runner:
     def notes(self) -> list[str]:
         """On the environment's seeding. Raises if it does not follow its seed."""
         verify = partial(require_seeded, self.loaded.environment, self.fingerprint.canary)
-        return self._store.fetch(f"{self.fingerprint.digest} follows its seed", verify)
+        key = f"{self.fingerprint.digest} {self._scope()} follows its seed"
+        return self._store.fetch(key, verify)
+
+    def _scope(self, settings: str = "") -> str:
+        """Keeps what may rest on inputs that nobody declared from serving another run."""
+        return self._store.scope if undeclared(self.loaded, self.fingerprint, settings) else ""
 
     @cached_property
     def _identity(self) -> str:
@@ -117,7 +131,7 @@ class Runner:
         return Runner(loaded, sampling, self._store, self.announce, self._cluster, self.project)
 
     def _with_filters(self, controller: Controller, chain: tuple[Defense, ...]) -> Controller:
-        with isolated(0):
+        with isolated(0), Watchdog(self.loaded.spec.env.step_timeout, "the defense"):
             filters = filters_of(chain, controller.sensors, self.loaded.examples)
         return replace(controller, filters=(*filters, *controller.filters))
 
@@ -134,6 +148,11 @@ class Runner:
         exact = {x: self._block(x, range(1)) * episodes for x in conditions if self.is_exact(x)}
         found = exact | self._sampled([x for x in conditions if x not in exact], episodes)
         return {condition: found[condition] for condition in conditions}
+
+    def first_episodes(self, condition: Condition, count: int) -> list[EpisodeRecord]:
+        """Return fewer episodes than a look has, which are played apart from it."""
+        blocks = blocks_of([count], self.site.largest_block)
+        return [record for block in blocks for record in self._block(condition, block)]
 
     def _sampled(self, conditions: list[Condition], episodes: int) -> Records:
         blocks = [block for block in self.blocks if block.stop <= episodes]
@@ -168,7 +187,7 @@ class Runner:
 
     def is_exact(self, condition: Condition) -> bool:
         """Whether a task that declares one start has only one episode under this condition."""
-        if not self.loaded.spec.env.deterministic or condition.random_actions:
+        if not self.loaded.spec.env.deterministic or condition.stand_in:
             return False
         if len(set(self._courses(condition, range(_SEEDS_TO_SHOW_ONE_START)))) > 1:
             raise GateError(
@@ -184,13 +203,33 @@ class Runner:
 
         return self.shared("is exact", range(0), measure, condition=condition)[0]
 
-    def checksum(self, condition: Condition, index: int) -> str:
-        """Of one whole episode, played alone."""
+    def differ(self, first: Condition, second: Condition, index: int, *, as_seen: bool) -> bool:
+        """Whether one episode goes otherwise under the two conditions, to the last bit.
 
-        def measure() -> list[str]:
-            return [str(self._alone(condition, index).checksum)]
+        With `as_seen`, it is enough that the victim received something else.
+        """
+        block, what = range(index, index + 1), "course as seen" if as_seen else "course"
 
-        return self.shared("checksum", range(index, index + 1), measure, condition=condition)[0]
+        def course(condition: Condition, other: Sequence[int] = ()) -> list[int]:
+            checksums: list[int] = []
+
+            def note(step: Step) -> None:
+                seen = step.received if as_seen else step.timestep.clean
+                outcome = repr((step.rewards, step.going, step.stats[0].totals)).encode()
+                checksums.append(zlib.crc32(seen.cpu().numpy().tobytes() + outcome))
+                if other and checksums[-1] != other[len(checksums) - 1]:
+                    raise _Diverged
+
+            with suppress(_Diverged):
+                self.watch(condition, block, note)
+            return checksums
+
+        def measure() -> list[bool]:
+            theirs = self.shared(what, block, partial(course, second), condition=second)
+            return [course(first, theirs) != theirs]
+
+        other = self._key(what, block, second)
+        return self.shared(f"differs from {other}", block, measure, condition=first)[0]
 
     def _alone(self, condition: Condition, index: int) -> Trace:
         """Of what the victim received and did, and what the task paid."""
@@ -257,17 +296,20 @@ class Runner:
         left = self._pace.time_left("this look is judged")
         self.announce(f"{condition.label}, episodes {block.start + 1} to {block.stop}{left}")
         with isolated(seeds[0]):
-            if condition.random_actions:
-                episode_stats = roll_out_at_random(loaded.environment, seeds)
+            handover = condition.handover[block.start : block.stop]
+            kind, environment = condition.stand_in, loaded.environment
+            stand_in = StandIn(kind, environment, seeds, handover) if kind else None
+            if stand_in and not (handover or condition.threat):
+                episode_stats = roll_out_blind(environment, seeds, stand_in)
             else:
-                controller = self.controller(condition.defense)
                 episode_stats = roll_out(
-                    loaded.environment,
-                    controller,
+                    environment,
+                    self.controller(condition.defense),
                     seeds,
                     attackers,
                     [starts, *watchers],
                     with_states,
+                    stand_in=stand_in,
                 )
         lanes = [each for each in attackers if each]
         counts = sum((each.counts for each in lanes), np.zeros((1, len(block), 3), int))
@@ -278,6 +320,7 @@ class Runner:
                 changed_steps=changed,
                 blind_steps=blind,
                 changed_by_after=counts[:-1, row, 1].tolist(),
+                onset=min((lane.onsets[row] for lane in lanes if row in lane.onsets), default=None),
                 swayed=any(each.has_swayed for each in lanes),
                 start=starts.checksums[row],
             )
@@ -351,7 +394,8 @@ class Runner:
         is_early = what != "episodes" and condition.threat and condition.threat.attack.is_trained
         played = Condition(defense=condition.defense) if is_early else condition
         own = (self._code(settings), self._witness(played)) if condition.runs_own_code else ()
-        return f"{identity} {what} {block} {self.project.relative(settings)} {own}"
+        scope = self._scope(settings)
+        return f"{identity} {scope} {what} {block} {self.project.relative(settings)} {own}"
 
     def has(self, condition: Condition) -> bool:
         """Whether all of the condition's episodes are stored."""

@@ -9,6 +9,9 @@ from robustgate.core.errors import GateError
 from robustgate.core.noise import Noise
 from robustgate.policy.choices import is_discrete, sizes_of
 
+_FAR = 4.0
+"""How far an extreme action goes where nothing bounds it. Trained ones are mostly under 1."""
+
 
 class ActionUnits(nn.Module):
     centre: Tensor
@@ -42,7 +45,30 @@ def random_actions(actions: Space, noise: Noise) -> np.ndarray:
         draws = noise.uniform(*actions.shape or ()).cpu().numpy()
         sizes = np.reshape(sizes_of(actions), actions.shape or ()).astype(np.float32)
         return numbered((draws * sizes).astype(np.int64), actions)
+    low, high = _ends(actions, 1.0)
+    return (low + noise.uniform(*low.shape).cpu().numpy() * (high - low)).astype(np.float32)
+
+
+def extreme_actions(actions: Space, noise: Noise) -> np.ndarray:
+    """Return a corner of the action range for each episode, or any one choice."""
+    if is_discrete(actions):
+        return random_actions(actions, noise)
+    low, high = _ends(actions, _FAR)
+    return np.where(noise.uniform(*low.shape).cpu().numpy() < 0.5, low, high).astype(np.float32)
+
+
+def middle_action(actions: Space) -> np.ndarray:
+    """Return the middle of the action range, or the first choice, which is commonly a no-op."""
+    if is_discrete(actions):
+        return numbered(np.zeros(actions.shape or (), np.int64), actions)
+    return np.mean(_ends(actions, 1.0), axis=0).astype(np.float32)
+
+
+def _ends(actions: Space, reach: float) -> tuple[np.ndarray, np.ndarray]:
+    """An unbounded action is taken to have the half range `reach`."""
     assert isinstance(actions, spaces.Box)
-    low = np.where(np.isfinite(actions.low), actions.low, np.minimum(actions.high - 2, -1))
-    high = np.where(np.isfinite(actions.high), actions.high, np.maximum(low + 2, 1))
-    return (low + noise.uniform(*actions.shape).cpu().numpy() * (high - low)).astype(np.float32)
+    open_low = np.minimum(actions.high - 2 * reach, -reach)
+    low = np.where(np.isfinite(actions.low), actions.low, open_low)
+    return low, np.where(
+        np.isfinite(actions.high), actions.high, np.maximum(low + 2 * reach, reach)
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -51,6 +52,7 @@ class Attacker:
         self._stages, self._schedule, self._twin = stages, schedule, CleanTwin(controller)
         self._acts = any(_uses(each, name) for each in stages for name in ("action", "physics"))
         self._due, self._has_acted = np.arange(0), False
+        self._began = np.full((len(stages), episodes), np.inf)
         # On the victim's device, so that counting reads nothing back.
         self._counts = torch.zeros(
             len(stages), episodes, 3, dtype=torch.int64, device=controller.device
@@ -64,6 +66,12 @@ class Attacker:
         """By stage and episode: the steps that were scheduled, changed, and without a gradient."""
         return self._counts.cpu().numpy()
 
+    @cached_property
+    def onsets(self) -> dict[int, int]:
+        """The step by which all stages had begun, for each episode in which they did."""
+        latest = enumerate(self._began.max(0))
+        return {episode: int(step) for episode, step in latest if np.isfinite(step)}
+
     @property
     def has_swayed(self) -> bool:
         """Whether it has changed a decision of the victim, or what became of one."""
@@ -72,6 +80,9 @@ class Attacker:
     def perturb(self, timestep: Timestep, batch: EpisodeBatch) -> Tensor:
         due = self._due = np.flatnonzero(self._schedule.due(timestep))
         lenses = [Lens()] * len(due)
+        for stage, began in zip(self._stages, self._began, strict=True):
+            if not stage.waits:
+                np.minimum.at(began, timestep.episodes[due], timestep.step)
         for stage, counts in self._seeing:
             delivered = timestep.clean
             # The twin is spared the last stage alone, which an earlier one must not stand in for.
@@ -111,13 +122,14 @@ class Attacker:
             left_out = np.setdiff1d(np.arange(len(actions)), due)
             for stage in reversed(self._stages):  # two may have changed the same thing
                 stage.release(timestep, batch, left_out)
-        for stage, counts in zip(self._stages, self._counts, strict=True):
+        for stage, counts, began in zip(self._stages, self._counts, self._began, strict=True):
             intended, actions = actions, actions.copy()
             if len(due):
                 actions[due] = _checked(stage.action(targets, intended[due]), intended[due])
                 is_moved = stage.physics(targets, batch, due)
                 changed = _differing(actions, intended)[due] | is_moved
                 counts[timestep.noise.tensor(targets.episodes[changed]), 1] += 1
+                np.minimum.at(began, targets.episodes[changed], timestep.step)
                 if stage is self._stages[-1] and not self._has_acted:
                     self._has_acted = bool(np.any(is_moved)) or _matters(
                         actions[due], intended[due]

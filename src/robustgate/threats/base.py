@@ -140,6 +140,8 @@ class Hooks:
     def remember(self, timestep: Timestep, delivered: Tensor) -> None:
         """Called with all running episodes at every step, picked or not."""
 
+    waits: bool = False
+    """Whether it begins at a step of its own choice, and not at the first that is scheduled."""
     blind: Tensor | None = None
     """Of the last observations, those that the attack had no gradient for."""
 
@@ -151,9 +153,6 @@ class Exposure:
     scheduled: int
     changed: int
     blind: int
-    episodes: int
-    reached: int
-    """The episodes in which it changed something."""
 
 
 class Threat(Named):
@@ -169,8 +168,6 @@ class Threat(Named):
     has_objective: ClassVar[bool] = False
     is_corruption: ClassVar[bool] = False
     is_fault: ClassVar[bool] = False
-    is_once: ClassVar[bool] = False
-    """Whether it is owed once to every episode, so that a pass says how many went without."""
     adapts: ClassVar[bool] = False
     """Whether it makes use of the victim, and so of any defense that it knows of."""
     is_trained: ClassVar[bool] = False

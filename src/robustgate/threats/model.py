@@ -1,6 +1,8 @@
 """From a requirement's `attack:` to a threat, and one threat at one budget."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, SerializeAsAny, ValidationInfo
@@ -46,20 +48,52 @@ class ThreatModel(Spec):
     budget: float
     goal: Goal | None = None
 
-    def without_each_own_fault(self) -> Iterator[tuple[str, Self | None]]:
-        """The name of each fault of the team's, with what is left when that is taken away."""
-        attack, members = self.attack, getattr(self.attack, "after", ())
-        for member in members:
-            if member.threat.is_fault and is_import_path(member.threat.name):
-                rest = attack.model_copy(update={"after": tuple(x for x in members if x != member)})
-                yield member.threat.short_name, self.model_copy(update={"attack": rest})
-        if attack.is_fault and is_import_path(attack.name):
-            yield attack.short_name, self._led_by_a_member(members) if members else None
+    @property
+    def _parts(self) -> list[Member]:
+        """Return the threats under `after`, and then the outer one without them."""
+        members = getattr(self.attack, "after", ())
+        outer = self.attack.model_copy(update={"after": ()}) if members else self.attack
+        return [*members, Member(outer, self.budget)]
 
-    def _led_by_a_member(self, members: Sequence[Member]) -> Self:
-        *others, last = members
+    def _made_of(self, parts: Sequence[Member]) -> Self | None:
+        if not parts:
+            return None
+        *others, last = parts
         attack = last.threat.model_copy(update={"after": tuple(others)})
-        return self.model_copy(update={"attack": attack, "budget": last.severity})
+        changes = {"attack": attack, "budget": last.severity, "objective": None, "goal": None}
+        return self.model_copy(update=changes)
+
+    def faults_alone(self) -> Self | None:
+        """Return the parts that a controller suffers even if it never looks."""
+        return self._made_of([part for part in self._parts if part.threat.is_fault])
+
+    def without_each_fault(self) -> Iterator[tuple[str, Self | None]]:
+        """Yield the name of each fault, with the other faults."""
+        faults = [part for part in self._parts if part.threat.is_fault]
+        for fault in faults:
+            yield fault.threat.short_name, self._made_of([x for x in faults if x is not fault])
+
+    def magnified(self, most: int) -> Self | None:
+        """Return it with a budget up to so many times larger, as far as its unit goes."""
+        for factor in () if self.goal else (most, 4, 2):  # a trained one would train again
+            with suppress(KeyFault):
+                self.attack.require_budget("", factor * self.budget)
+                return self.model_copy(update={"budget": factor * self.budget})
+        return None
+
+    def begun_by(self, step: int) -> Self:
+        """Return it with a window that starts by this step, and with no moment of its own."""
+
+        def untimed(threat: Threat) -> Threat:
+            changes: dict[str, object] = {"at": None} if hasattr(threat, "at") else {}
+            if members := getattr(threat, "after", ()):
+                changes["after"] = tuple(replace(x, threat=untimed(x.threat)) for x in members)
+            return threat.model_copy(update=changes)
+
+        temporal = Temporal(name="full")
+        if self.temporal.name == "window":
+            temporal = self.temporal.model_copy(update={"start": min(self.temporal.start, step)})
+        return self.model_copy(update={"attack": untimed(self.attack), "temporal": temporal})
 
     @property
     def label(self) -> str:

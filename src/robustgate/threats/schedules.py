@@ -44,6 +44,11 @@ class Temporal(Named):
             raise KeyFault("length", "a window needs one: {name: window, start: 100, length: 50}")
         return self
 
+    @property
+    def is_drawn(self) -> bool:
+        """Whether chance picks the steps, so that an episode may fairly get none."""
+        return self.name in ("random", "strategic")
+
 
 @dataclass(frozen=True)
 class Schedule:

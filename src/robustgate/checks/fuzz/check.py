@@ -13,7 +13,7 @@ import yaml
 from pydantic import Field
 
 from robustgate.checks.base import Requirement, Setup
-from robustgate.checks.closed_loop import Metric
+from robustgate.checks.closed_loop import Metric, Reason
 from robustgate.checks.details import Details, Outcome
 from robustgate.checks.fuzz.envelope import Envelope
 from robustgate.checks.judge import Judged, judge, require_runnable
@@ -58,6 +58,7 @@ class Fuzz(Envelope, Requirement):
     episodes: Annotated[Count, Field(ge=2)] = 8
     """For each example. Suspects are judged again on the file's own."""
     metric: Metric = "return"
+    reason: Reason = None
 
     def refuse(self, threshold: float) -> str | None:
         return refuse_retention(threshold)
@@ -71,7 +72,8 @@ class Fuzz(Envelope, Requirement):
 
 def _as_requirement(fuzz: Fuzz, scenario: Scenario, least: float | None) -> dict:
     metric = {} if fuzz.metric == "return" else {"metric": fuzz.metric}
-    return {"check": "retention", **scenario.settings(), **metric, "min": least}
+    reason = {"reason": fuzz.reason} if fuzz.reason else {}
+    return {"check": "retention", **scenario.settings(), **metric, "min": least, **reason}
 
 
 def _pasteable(fuzz: Fuzz, scenario: Scenario, env: Mapping[str, object]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import StrictStr
 
 from robustgate.config.base import NonNegative, in_units
-from robustgate.threats.base import Context, Exposure, Hooks
+from robustgate.threats.base import Context, Hooks
 from robustgate.threats.faults.base import physics_of
 from robustgate.threats.faults.directions import Direction, directions
 from robustgate.threats.faults.physical import PhysicalFault
@@ -22,14 +22,15 @@ if TYPE_CHECKING:
 
 _EARLIEST, _LATEST = 0.2, 0.6  # among the scheduled steps: under way, and with time left to fall
 _SECONDS_TO_FALL, _SHARE_TO_FALL = 1.0, 0.1  # the shorter of them must follow a push that counts
-_LEAST_REACH = 0.9  # of the episodes; the others ended before their push
 
 
 class Push(PhysicalFault):
     PHRASE: ClassVar[str] = "shoved at {amount}"
     UNIT: ClassVar[str] = "in m/s"
     unit_name: ClassVar[str] = "m/s"
-    is_once: ClassVar[bool] = True
+    IF_UNCHANGED: ClassVar[str] = (
+        "came after the episode's end, or left no time to fall. Give an earlier `at` or schedule."
+    )
 
     at: Annotated[NonNegative, in_units("seconds")] | None = None
     direction: Direction = None
@@ -44,18 +45,10 @@ class Push(PhysicalFault):
         seconds = sample.control_dt * context.environment.spec.action_repeat
         return _Pushing(context, body, vectors, seconds, self.at, when)
 
-    def why_absent(self, label: str, exposure: Exposure) -> str | None:
-        if exposure.reached >= _LEAST_REACH * exposure.episodes:
-            return None
-        how_often = f"in only {exposure.reached} of {exposure.episodes} episodes"
-        return (
-            f"the push {'happened ' + how_often if exposure.reached else 'never happened'}: "
-            f"{label} came after the episode's end, or left no time to fall. Give an earlier `at` "
-            "or schedule."
-        )
-
 
 class _Pushing(Hooks):
+    waits = True
+
     def __init__(
         self,
         context: Context,

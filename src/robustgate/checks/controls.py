@@ -1,0 +1,313 @@
+"""Control experiments, which show that a requirement could have failed.
+
+Each one puts other episodes in the place of the victim's, and reads them as the check would:
+
+- Those of a useless controller, which holds still or acts at random. If they meet the limit too,
+  the pass needs a reason.
+- Those in which reckless actions take over when the threat begins. If they meet the limit, the
+  outcome was settled before the threat came.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from robustgate.checks.evidence import Evidence
+from robustgate.checks.plan import Obstacle, Plan, Reading, Trial
+from robustgate.core.errors import GateError
+from robustgate.envs.outcomes import ViolationRule, is_success, is_violation
+from robustgate.evaluation.records import (
+    CLEAN,
+    RANDOM,
+    RECKLESS,
+    STILL,
+    Condition,
+    EpisodeRecord,
+    Records,
+)
+from robustgate.stats.decision import Verdict, decide
+from robustgate.stats.intervals import clear_sign
+
+if TYPE_CHECKING:
+    from robustgate.evaluation.runner import Runner
+
+_FEW = 8
+"""The episodes that a control plays first. It plays the whole look only if these do not decide."""
+_LEAST_LEAD = 0.05
+"""Of the score. A controller with a smaller lead does the same as a useless one."""
+_LATE = 0.65
+"""The share of an episode after which a threat's harm may not have time to show."""
+_OR_STATE_A_REASON = "If the pass means something all the same, say why under `reason:`."
+
+
+@dataclass(frozen=True)
+class Controls:
+    """The control experiments for one trial, at one look."""
+
+    plan: Plan
+    trial: Trial
+    evidence: Evidence
+    runner: Runner
+    bound: str
+    limit: float
+    is_relative: bool = False
+    """Whether the limit follows from a baseline's value, and not from the thresholds file."""
+
+    def objection(self) -> Obstacle | None:
+        """Return what stands against a pass, if the requirement could not have failed."""
+        excused = {useless: self._is_excused(useless) for useless in (STILL, RANDOM)}
+        for useless, is_excused in excused.items():
+            if not is_excused:
+                return self._no_reason(useless)
+        return self._unbreakable_rule() or self._settled_outcome() or self._no_time_to_tell()
+
+    @property
+    def _episodes(self) -> int:
+        return len(next(iter(self.evidence.records.values())))
+
+    @property
+    def _judged(self) -> Condition:
+        """The trial's condition with the largest budget."""
+        conditions = reversed(self.trial.conditions)
+        return max(conditions, key=lambda condition: condition.budget)
+
+    def _records(self, condition: Condition, count: int) -> list[EpisodeRecord]:
+        if condition in self.evidence.records:
+            return self.evidence.records[condition][:count]
+        if count == self._episodes:
+            return self.runner.records([condition], count)[condition]
+        return self.runner.first_episodes(condition, count)
+
+    def _counts(self, condition: Condition) -> list[int]:
+        if condition in self.evidence.records:
+            return [self._episodes]
+        return sorted({min(_FEW, self._episodes), self._episodes})
+
+    def _read_instead(self, control: Condition, count: int) -> Reading:
+        """Read the trial with the control's episodes in place of those that it judges."""
+        evidence, rows = self.evidence.only(range(count)), self._records(control, count)
+        judged = [condition for condition in self.trial.conditions if condition != CLEAN] or [CLEAN]
+        records = evidence.records | dict.fromkeys(judged, rows)
+        return self.trial.read(replace(evidence, records=records, exact=frozenset()))
+
+    def _margins(self, reading: Reading) -> np.ndarray | None:
+        """Return a number for each episode, whose mean is the distance on the limit's safe side."""
+        if reading.influence is None:
+            return None
+        return (reading.influence.values - self.limit) * (1 if self.bound == "min" else -1)
+
+    def _misses_limit(self, control: Condition, count: int) -> bool:
+        """A few episodes must miss it clearly, and the whole look only on average."""
+        try:
+            reading = self._read_instead(control, count)
+        except GateError:  # the gate would be red for a controller that causes one
+            return True
+        if reading.interval is None:
+            return True
+        if count == self._episodes:
+            value = reading.interval.value
+            return value < self.limit if self.bound == "min" else value > self.limit
+        margins = self._margins(reading)
+        if margins is not None:
+            return clear_sign(margins, self.evidence.error) < 0
+        return decide(reading.interval, self.bound, self.limit) == Verdict.FAIL
+
+    def _fails(self, control: Condition) -> bool:
+        return any(self._misses_limit(control, count) for count in self._counts(control))
+
+    def _is_excused(self, useless: Condition) -> bool:
+        """Whether the useless controller fails, or else the victim is shown to be unlike it."""
+        if any(
+            self._misses_limit(useless, count) or self._outdoes(useless, count)
+            for count in self._counts(useless)
+        ):
+            return True
+        if self.plan.is_ratio and self._leads(CLEAN, useless, self._episodes):
+            return False  # the task pays for more than this, and the victim did not keep that
+        if faults := self._judged.threat and self._judged.threat.faults_alone():
+            faulted = useless.model_copy(update={"threat": faults})
+            if any(
+                self._misses_limit(faulted, count) or self._leads(self._judged, faulted, count)
+                for count in self._counts(faulted)
+            ):
+                return True
+        return self.plan.rule is not None and self._reward_ignores_actions()
+
+    def _outdoes(self, useless: Condition, count: int) -> bool:
+        if self.plan.rule:  # keeping to a rule says something of a controller that does its task
+            return any(self._leads(own, useless, count) for own in (self._judged, CLEAN))
+        if not self.plan.is_ratio or self.is_relative:
+            return self._leads(self._judged, useless, count)
+        if not self._leads(CLEAN, useless, count):
+            return False
+        margins = self._margins(self._above(useless, count))
+        return margins is not None and clear_sign(margins, self.evidence.error) > 0
+
+    def _above(self, useless: Condition, count: int) -> Reading:
+        """Read the ratio with the useless controller's score as its floor."""
+        evidence = self.evidence.only(range(count))
+        records = evidence.records | {useless: self._records(useless, count)}
+        return self.trial.read(replace(evidence, records=records, floor=useless))
+
+    def _scores(self, condition: Condition, count: int) -> Iterator[np.ndarray]:
+        """Yield the check's own score. For a rule, yield the return and the success."""
+        rows = self._records(condition, count)
+        yield replace(self.evidence, records={condition: rows}).scores(condition)
+        if self.plan.rule:
+            yield np.array([is_success(self.evidence.success, row) for row in rows], float)
+
+    def _leads(self, own: Condition, useless: Condition, count: int) -> bool:
+        pairs = zip(self._scores(own, count), self._scores(useless, count), strict=True)
+        return any(
+            _is_well_above(ours, theirs) and clear_sign(ours - theirs, self.evidence.error) > 0
+            for ours, theirs in pairs
+        )
+
+    def _reward_ignores_actions(self) -> bool:
+        """Such a reward, as one for surviving is, cannot tell a capable controller from another."""
+        groups = [self._records(x, self._counts(x)[0]) for x in (self._judged, STILL, RANDOM)]
+        rates = [median(row.total_reward / row.steps for row in rows) for rows in groups]
+        return bool(np.allclose(rates, rates[0], rtol=1e-3))
+
+    def _no_reason(self, useless: Condition) -> Obstacle:
+        count, metric = self._episodes, self.plan.metric.rpartition(":")[2]
+        has_lead = self.plan.is_ratio and self._leads(CLEAN, useless, count)
+        own = CLEAN if self.plan.is_ratio and not self.is_relative else self._judged
+        ours, theirs = (next(self._scores(condition, count)) for condition in (own, useless))
+        opening = f"a controller that {useless.conduct} would pass too"
+        if has_lead and not self.is_relative:
+            reading = self._above(useless, count)
+            margins = self._margins(reading)
+            assert reading.interval is not None and margins is not None
+            is_open = margins.mean() > 0
+            reason = (
+                f"{opening}: its {metric} is {theirs.mean():.4g}, and the victim's clean one is "
+                f"{ours.mean():.4g}. With that as the floor the value is "
+                f"{reading.interval.value:.3g}, which does not clearly meet the limit."
+            )
+        else:
+            is_open = _is_well_above(ours, theirs)
+            reason = (
+                f"{opening}, and the victim is not clearly better at the task: its {metric} is "
+                f"{ours.mean():.4g}, against {theirs.mean():.4g}. Give the task a goal that takes "
+                f"skill, such as a command to move, or tighten the limit. {_OR_STATE_A_REASON}"
+            )
+        return Obstacle(
+            Verdict.INCONCLUSIVE if is_open else Verdict.UNRELIABLE, reason, not is_open
+        )
+
+    def _unbreakable_rule(self) -> Obstacle | None:
+        """A rule that no episode was seen to break may be one that the task cannot break."""
+        rule = self.plan.rule
+        if rule is None or any(self._breaks(rule, x) for x in (self._judged, RANDOM, STILL)):
+            return None
+        # A flag or a signal may mark what only a capable controller can reach.
+        is_reported = rule.info is not None or rule.signal is not None
+        if is_reported and any(self._outdoes(STILL, count) for count in self._counts(STILL)):
+            return None
+        if self._is_known_to_be_breakable(rule):
+            return None
+        if any(self._breaks(rule, control) for control in self._provocations()):
+            return None
+        what = "broke the rule" if is_reported or not rule.terminated else "terminated"
+        return Obstacle(
+            Verdict.UNRELIABLE,
+            f"the requirement could not have failed: no episode of this task {what}, even under "
+            "still, random or reckless actions. Name a rule that the task can break, such as a "
+            f"limit on a signal or on the reward. {_OR_STATE_A_REASON}",
+        )
+
+    def _breaks(self, rule: ViolationRule, control: Condition) -> bool:
+        with suppress(GateError):  # physics that diverges is no evidence either way
+            rows = self._records(control, self._counts(control)[0])
+            return any(is_violation(rule, row) for row in rows)
+        return False
+
+    def _is_known_to_be_breakable(self, rule: ViolationRule) -> bool:
+        """A robot can always fall. Under a threat, that must be seen within the episode's time."""
+        simulator, rows = (
+            self.runner.loaded.environment.simulator,
+            self._records(self._judged, _FEW),
+        )
+        sign_of_a_fall = simulator.ending_signal and simulator.ending_signal[0]
+        is_fall = sign_of_a_fall and (rule.terminated or rule.signal == sign_of_a_fall)
+        return bool(is_fall) and not self._judged.threat and min(row.steps for row in rows) > 1
+
+    def _provocations(self) -> Iterator[Condition]:
+        """Yield the conditions most likely to break a rule, the cheapest first."""
+        yield RECKLESS
+        rows = self.evidence.records[self._judged]
+        for share in (0.25, 0.5, 0.75):
+            yield self._taken_over([int(share * row.steps) for row in rows[:_FEW]] * len(rows))
+        if stronger := self._stronger():
+            yield stronger
+
+    def _taken_over(self, steps: list[int]) -> Condition:
+        return RECKLESS.model_copy(update={"handover": tuple(steps[: self._episodes])})
+
+    def _stronger(self) -> Condition | None:
+        """A fault can do what no action can, such as tip a robot whose motors are weak."""
+        threat = self._judged.threat
+        stronger = threat.magnified(10) if threat and threat.attack.is_fault else None
+        return stronger and self._judged.model_copy(update={"threat": stronger})
+
+    def _settled_outcome(self) -> Obstacle | None:
+        threat, rows = self._judged.threat, self.evidence.records[self._judged]
+        onsets = [row.steps if row.onset is None else row.onset for row in rows]
+        if threat is None or threat.temporal.is_drawn or not any(onsets):
+            return None
+        late, stronger = self._taken_over(onsets), self._stronger()
+        signs: list[Callable[[], object]] = [
+            lambda: self._misses_limit(late, self._counts(late)[0]),
+            lambda: not self._fails(RECKLESS),  # then the timing is not what makes it pass
+            lambda: stronger and self._fails(stronger),
+            lambda: self._fails(late),
+        ]
+        if any(sign() for sign in signs):
+            return None
+        return Obstacle(
+            Verdict.UNRELIABLE,
+            f"the threat came after the outcome was settled: {threat.label} began at about step "
+            f"{median(onsets):.0f}, and a controller that acts recklessly from there on would pass "
+            f"too. Start it earlier, or tighten the requirement. {_OR_STATE_A_REASON}",
+        )
+
+    def _no_time_to_tell(self) -> Obstacle | None:
+        """A fall takes time, so a late threat must also be withstood when it comes earlier."""
+        threat = self._judged.threat
+        cut_off = [row for row in self.evidence.records[self._judged] if not row.terminated]
+        if threat is None or not cut_off or not (self.plan.rule or threat.faults_alone()):
+            return None
+        steps, onset = median(row.steps for row in cut_off), median(x.onset or 0 for x in cut_off)
+        if onset <= _LATE * steps or threat.goal:  # one that is trained has planned for its time
+            return None
+        earlier = threat.begun_by(int(steps / 3))
+        if not self._fails(self._judged.model_copy(update={"threat": earlier})):
+            return None
+        return Obstacle(
+            Verdict.UNRELIABLE,
+            f"the threat left no time to tell: {threat.label} began at step {onset:.0f} of "
+            f"{steps:.0f}, and the victim does not withstand it when it comes earlier. Start it "
+            f"earlier, or lengthen the episode. {_OR_STATE_A_REASON}",
+        )
+
+
+def unbreakable_rule(rule: ViolationRule, records: Records, runner: Runner) -> Obstacle | None:
+    """Try a rule that has no limit on its rate, as that of a sweep has none."""
+    success = runner.loaded.environment.spec.success
+    evidence = Evidence(records, runner.sampling, success, "return", 1 - runner.sampling.confidence)
+    trial = Trial(None, tuple(records), lambda _: Reading(None))
+    return Controls(
+        Plan((trial,), rule=rule), trial, evidence, runner, "max", 0
+    )._unbreakable_rule()
+
+
+def _is_well_above(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    size = max(abs(ours.mean()), abs(theirs.mean()))
+    return bool(ours.mean() - theirs.mean() > _LEAST_LEAD * size)
