@@ -6,6 +6,7 @@ from pathlib import Path
 
 from robustgate.cli import calibrate_screen
 from robustgate.core.errors import GateError
+from robustgate.core.output import write_whole
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,8 +43,7 @@ def _closed_loop(arguments: Namespace) -> int:
     def write(calibration: Calibration, file: Path) -> None:
         victim = Path(os.path.relpath(arguments.victim, file.parent)).as_posix()
         text = calibrated_file(calibration, victim)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8")
+        write_whole({file: text})
         print(f"{text}\nwrote {file}; its gate takes about {calibration.seconds:.0f} CPU-seconds")
 
     print(f"measuring {gate.name} on {arguments.episodes} episodes a condition", flush=True)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from robustgate.config.base import parse_number
 from robustgate.core.errors import GateError
+from robustgate.core.output import write_whole
 
 if TYPE_CHECKING:
     from robustgate.api.gate import Gate
@@ -76,7 +77,7 @@ def run(arguments: Namespace) -> int:
             shutil.move(draft, log)
     screens = _screens(arguments, log)
     text = tool.screen_file(calibration, screens, arguments.victim, keep, path.parent)
-    path.write_text(text, encoding="utf-8")
+    write_whole({path: text})
     print(f"\n{text}\nwrote {path}" + ("" if arguments.log else f" and {log}"))
     return 0
 

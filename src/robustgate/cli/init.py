@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from robustgate.core.errors import GateError, blame
+from robustgate.core.output import write_whole
 
 if TYPE_CHECKING:
     from robustgate.tools.scaffold.robot_files import RobotFiles
@@ -93,8 +94,7 @@ def _initialise(arguments: Namespace) -> int:
         if os.path.lexists(path) or (has_tests and path.parts[0] == "robustness_tests"):
             print(f"kept {path if path.exists() else path.parent}")
         else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
+            write_whole({path: text})
             print(f"wrote {path}")
     if scaffold.left_to_do:
         print(scaffold.left_to_do)

@@ -76,10 +76,10 @@ def _race(thresholds: "Thresholds", arguments: Namespace, folder: Path) -> "Race
     from robustgate.api.session import Session
     from robustgate.core.project import Project
     from robustgate.evaluation.store import MemoryStore, open_cache
-    from robustgate.tools.ranking.race import Race
+    from robustgate.tools.ranking.race import Race, other_files
 
     root = Path.cwd()
     store = MemoryStore() if arguments.no_cache else open_cache(root, uuid.uuid4().hex)
     project = Project.at(root, leave_out=[folder, arguments.thresholds])
     session = partial(Session, device=arguments.device, store=store, project=project)
-    return Race(thresholds, session, _announce)
+    return Race(thresholds, session, _announce, other_files(arguments.thresholds, thresholds))

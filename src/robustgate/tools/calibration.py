@@ -53,6 +53,11 @@ def _propose(
     comment = f"Measured {interval.value:.4g}, with a lower bound of {interval.low:.4g}."
     if threshold <= least:
         return Proposal(None, f"No {settings['check']}: {comment} That is too low to hold it to.")
+    check = closed_loop_checks()[settings["check"]](**settings, min=threshold)
+    if (held := measure(check, runner, episodes, threshold)).obstructed:
+        return Proposal(
+            None, f"No {settings['check']}: with a `min` of {threshold:g}, {held.notes[0]}"
+        )
     return Proposal({**settings, "min": threshold}, comment, seconds)
 
 
@@ -93,7 +98,11 @@ def sampling_for(runner: Runner) -> dict[str, Any]:
     is_positive = clear_sign(clean, 0.01) > 0 and random.mean() < 0.5 * clean.mean()
     lowest, spread = min(clean.min(), random.min()), abs(clean.mean() - random.mean())
     worst = _rounded_down(min(lowest, 0) if is_positive else lowest, spread)
-    return {"floor": 0 if is_positive else "random", "worst_return": worst}
+    known = runner.sampling.worst_return
+    return {
+        "floor": 0 if is_positive else "random",
+        "worst_return": worst if known is None else known,
+    }
 
 
 def _for_release(runner: Runner, greedy: dict[str, Any]) -> Proposal:

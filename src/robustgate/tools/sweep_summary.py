@@ -10,6 +10,7 @@ from robustgate.tools.columns import aligned, printable
 _Row = Mapping[str, Any]
 _CURVE = ("attack", "objective", "temporal", "defense", "attacker")
 _MOST_CURVES = 40
+_NEGLIGIBLE = 0.05
 _MEANING = (
     "nAUC is the share of the clean return, above the floor, that is kept on average over the "
     "budgets.\nIt has no value unless the clean return is clearly above the floor."
@@ -17,6 +18,8 @@ _MEANING = (
 
 
 def _nauc(row: _Row) -> str:
+    if row["unreliable"]:
+        return "unreliable"
     if row["nauc"] is None:
         return "-"
     return f"{number(row['nauc'])} ({number(row['nauc_low'])} to {number(row['nauc_high'])})"
@@ -45,6 +48,13 @@ def summary_lines(summary: Sequence[_Row]) -> Iterator[str]:
         episodes = rows[0]["episodes"]
         yield f"{printable(victim)}: mean return at each budget, over {episodes} episodes"
         yield from _table(rows)
+        if (useless := rows[0]["useless_retention"]) and useless > _NEGLIGIBLE:
+            yield (
+                f"Holding still or acting at random keeps {useless:.0%} of the clean return, so a "
+                "retention up to that shows nothing."
+            )
+        for reason in dict.fromkeys(row["unreliable"] for row in rows if row["unreliable"]):
+            yield f"unreliable: {printable(reason)}"
         yield ""
     if summary:
         yield _MEANING

@@ -118,7 +118,7 @@ class Examiner:
         task = repr(runner.loaded.spec.env)
         rival = Rival(runner, self._firsts.get(task, runner), confidence)
         self._firsts.setdefault(task, runner)  # only now, since a broken one raises above
-        return measure(figure, rival, episodes)
+        return measure(figure, rival, episodes, figure.threshold)
 
     def _with(self, standing: Standing, index: int, runner: Runner) -> Standing:
         criterion, episodes = self._criteria[index], standing.episodes

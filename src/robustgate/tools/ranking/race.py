@@ -1,14 +1,17 @@
 """Plays all checkpoints on the same episodes in growing rounds, and then gates the best afresh."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from robustgate.api.estimate import require_runnable
 from robustgate.api.session import Session
-from robustgate.api.thresholds import Thresholds
+from robustgate.api.thresholds import Thresholds, find_thresholds, read_thresholds
+from robustgate.config.document import read_document
 from robustgate.config.sampling import Episodes
 from robustgate.core.errors import GateError
+from robustgate.core.registry import canonical
 from robustgate.report.result import Result
 from robustgate.tools.columns import printable
 from robustgate.tools.ranking.discovery import Checkpoint
@@ -46,6 +49,8 @@ class Race:
     thresholds: Thresholds
     open_session: Callable[[Thresholds], Session]
     announce: Callable[[str], None] = lambda _: None
+    others: Sequence[Thresholds] = ()
+    """The other files of the same victim. A winner must pass these too."""
 
     def run(self, checkpoints: Sequence[Checkpoint], episodes: int, confirmed: int) -> Ranking:
         criteria, entrants = criteria_of(self.thresholds), list(map(Entrant, checkpoints))
@@ -57,10 +62,11 @@ class Race:
         for entrant in chosen:
             self.announce(f"gating {printable(entrant.checkpoint.name)} on fresh episodes")
             entrant.confirmation = self._gated(entrant.checkpoint, len(chosen))
-        return Ranking(self.thresholds, criteria, entrants)
+        cases = tuple(case for file in (self.thresholds, *self.others) for case in file.cases)
+        return Ranking(replace(self.thresholds, cases=cases), criteria, entrants)
 
-    def _session(self, checkpoint: Checkpoint, **changes: object) -> Session:
-        candidate = self.thresholds.with_checkpoint(checkpoint.path)
+    def _session(self, file: Thresholds, checkpoint: Checkpoint, **changes: object) -> Session:
+        candidate = file.with_checkpoint(checkpoint.path)
         require_runnable(candidate)  # what the plugin refuses must not pass here
         sampling = candidate.sampling.model_copy(update=changes)
         return self.open_session(replace(candidate, sampling=sampling))
@@ -75,7 +81,9 @@ class Race:
         running = []
         for entrant in entrants:
             with _fault_noted(entrant):
-                running.append((entrant, self._session(entrant.checkpoint, **changes)))
+                running.append(
+                    (entrant, self._session(self.thresholds, entrant.checkpoint, **changes))
+                )
         for episodes in rounds.looks:
             self.announce(f"playing {len(running)} of {count} checkpoints on {episodes} episodes")
             for entrant, session in running:
@@ -94,15 +102,33 @@ class Race:
 
         The gate as written comes first: it may stop on a failure that a stricter one plays past.
         """
-        results = self._judged(self._session(checkpoint))
+        results = self._judged(checkpoint, 1)
         if attempts == 1 or not all(each.passed for each in results):
             return results
-        error = (1 - self.thresholds.sampling.confidence) / attempts
-        return self._judged(self._session(checkpoint, confidence=1 - error))
+        return self._judged(checkpoint, attempts)
 
-    def _judged(self, session: Session) -> tuple[Result, ...]:
-        session.begin_test(is_stock=True, has_fixtures=False)
-        return tuple(map(session.judge, self.thresholds.cases))
+    def _judged(self, checkpoint: Checkpoint, attempts: int) -> tuple[Result, ...]:
+        results: list[Result] = []
+        for file in (self.thresholds, *self.others):
+            error = (1 - file.sampling.confidence) / attempts
+            stricter = {"confidence": 1 - error} if attempts > 1 else {}
+            session = self._session(file, checkpoint, **stricter)
+            session.begin_test(is_stock=True, has_fixtures=False)
+            results += map(session.judge, file.cases)
+        return tuple(results)
+
+
+def other_files(path: Path, thresholds: Thresholds) -> list[Thresholds]:
+    """Return the thresholds files beside this one that a candidate for it would face too."""
+
+    def names_a_victim(file: Path) -> bool:
+        data = read_document(file).data
+        return isinstance(data, Mapping) and "victim" in map(canonical, data)
+
+    beside = [file for file in find_thresholds(path.parent) if not file.samefile(path)]
+    checkpoint = thresholds.controller.checkpoint
+    files = map(read_thresholds, filter(names_a_victim, beside))
+    return [file for file in files if getattr(file.victim, "checkpoint", None) == checkpoint]
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
-from robustgate.evaluation.records import RANDOM, Condition, Records
+from robustgate.evaluation.records import RANDOM, RECKLESS, STILL, Condition, EpisodeRecord, Records
 from robustgate.evaluation.runner import Runner
+
+_OF_THE_TASK = (RANDOM, STILL, RECKLESS)
 
 
 class Rival(Runner):
@@ -17,6 +19,11 @@ class Rival(Runner):
 
     def records(self, conditions: Iterable[Condition], episodes: int) -> Records:
         wanted = list(conditions)
-        found = super().records([each for each in wanted if each != RANDOM], episodes)
-        found |= self._first.records([each for each in wanted if each == RANDOM], episodes)
+        found = super().records([each for each in wanted if each not in _OF_THE_TASK], episodes)
+        found |= self._first.records([each for each in wanted if each in _OF_THE_TASK], episodes)
         return {each: found[each] for each in wanted}
+
+    def first_episodes(self, condition: Condition, count: int) -> list[EpisodeRecord]:
+        if condition in _OF_THE_TASK:
+            return self._first.first_episodes(condition, count)
+        return super().first_episodes(condition, count)

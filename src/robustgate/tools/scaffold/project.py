@@ -50,9 +50,10 @@ def plan(found: Recognised, checkpoint: Path, settings: dict[str, object], name:
     spec, simulator = runner.loaded.spec, runner.loaded.environment.simulator
     walk = _walk(runner, simulator) if spec.env.suite == "robot" else None
     remarks, requirements = (walk.remarks(), walk.requirements) if walk else _first_returns(runner)
+    works = walk.went_well if walk else trial.beats(*trial.returns_of(runner))
     victim = portable_victim(victim, session.thresholds.controller, folder)
     files = gate_files(name, victim, spec, requirements)
-    return Scaffold(files, [*_findings(spec), *remarks], walk is None or walk.went_well)
+    return Scaffold(files, [*_findings(spec), *remarks], works)
 
 
 def portable_victim(victim: dict[str, Any], spec: VictimSpec, folder: Path) -> dict[str, Any]:
@@ -71,6 +72,8 @@ def portable_victim(victim: dict[str, Any], spec: VictimSpec, folder: Path) -> d
 def gate_files(
     name: str, victim: dict[str, Any], spec: VictimSpec, requirements: Callable[[bool], str]
 ) -> dict[Path, str]:
+    extras = _extras(spec)
+    renders = bool(spec.env.pixels or {"mujoco", "dmc", "metaworld"} & set(extras))  # videos too
     return {
         Path("fixtures", name, "victim.yaml"): yaml.dump(
             victim, Dumper=_Dumper, sort_keys=False, allow_unicode=True
@@ -80,9 +83,7 @@ def gate_files(
         + requirements(True),
         Path("thresholds/schema.json"): json.dumps(thresholds_schema(), indent=1) + "\n",
         Path("robustness_tests/test_gate.py"): templates.TESTS,
-        Path(".github/workflows/robustness.yml"): templates.workflow(
-            _extras(spec), renders=bool(spec.env.pixels)
-        ),
+        Path(".github/workflows/robustness.yml"): templates.workflow(extras, renders=renders),
     }
 
 

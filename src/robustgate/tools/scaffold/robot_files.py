@@ -1,7 +1,8 @@
 """Finds a robot's deploy config, policy and scene in the folders that trainers write."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -13,7 +14,7 @@ from robustgate.envs.robot.deploy import config_in, read_deploy
 
 _DEPTHS = ("", "*/", "*/*/", "*/*/*/", "*/*/*/*/")
 _CONFIGS = (".yaml", ".yml")
-_SPEED = 0.5
+_SPEED, _SLOWEST = 0.5, 0.3
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,21 @@ class RobotFiles:
     deploy: Path | None
 
     def env(self, given: dict[str, object]) -> dict[str, object]:
-        """For the victim file, with a command to walk forward if the config has only ranges."""
+        """For the victim file, with a command that asks for motion."""
         env: dict[str, object] = {"id": "robot", "scene": str(self.scene)}
         if self.deploy:
             facts = {key: given[key] for key in given.keys() & {"observations"}}
             command = read_deploy(self.deploy, facts).facts.command or (_SPEED, 0, 0)
-            env |= {
-                "deploy": str(self.deploy),
-                "command": list(map(_nearest, command, (_SPEED, 0, 0))),
-            }
+            env |= {"deploy": str(self.deploy), "command": _walking(command)}
         return env | ({} if "max_steps" in given else {"seconds": 10})
+
+
+def _walking(command: Sequence[float | tuple[float, float]]) -> list[float]:
+    """A config that is steered by joystick starts at rest, which a statue would obey."""
+    nearest = list(map(_nearest, command, (_SPEED, 0, 0)))
+    if isinstance(command[0], tuple) or math.hypot(*nearest) >= _SLOWEST:
+        return nearest
+    return [_SPEED, *nearest[1:]]
 
 
 def _nearest(allowed: float | tuple[float, float], wanted: float) -> float:

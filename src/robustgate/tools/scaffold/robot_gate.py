@@ -40,18 +40,19 @@ _FALLS = """\
 """
 _GATE = """\
 episodes: {{min: 40, max: 80}}  # 40 without a fall show that under 10% fall
-worst_return: 0
+worst_return: 0  # rewards are never negative
 requirements:
   - name: Follows its command
     check: signal
     signal: speed_error
     over: mean
+    quantile: 0.9  # of the episodes
     max: {tolerance:.2g}  # m/s
   - name: Walks upright
     check: signal
     signal: tilt
     over: max
-    max: 20  # degrees
+    max: 20  # degrees, in every episode
 """
 _BREAKING_POINT = """\
   - name: {name}

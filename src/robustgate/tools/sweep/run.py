@@ -10,18 +10,30 @@ from pathlib import Path
 from tqdm import tqdm
 
 from robustgate.api.session import Session
+from robustgate.checks.controls import unbreakable_rule
+from robustgate.checks.exposure import missing_attack, weak_threat
 from robustgate.core.errors import GateError
 from robustgate.core.project import Project
+from robustgate.envs.outcomes import require_breakable
 from robustgate.evaluation.cluster.driver import RayCluster
-from robustgate.evaluation.records import RANDOM, Condition
+from robustgate.evaluation.records import RANDOM, STILL, Condition, Records
 from robustgate.evaluation.runner import Runner
 from robustgate.evaluation.store import FolderStore
-from robustgate.tools.sweep.grid import curves_of
+from robustgate.tools.sweep.grid import Curve, curves_of
 from robustgate.tools.sweep.output import write_sweep
-from robustgate.tools.sweep.settings import SweptVictim
+from robustgate.tools.sweep.settings import Grid, SweptVictim
 from robustgate.tools.sweep.tables import Findings
 
 _Job = tuple[Findings, Runner, Condition]
+
+
+def _doubt(grid: Grid, curve: Curve, measured: Records, runner: Runner) -> str:
+    """Return why the gate would not trust a curve, if it would not."""
+    records = {point: measured[point] for point in map(curve.adversary.at, grid.budgets)}
+    obstacle = missing_attack(records) or weak_threat(records, records, runner)
+    if grid.violation and not obstacle:
+        obstacle = unbreakable_rule(grid.violation, records, runner)
+    return obstacle.reason if obstacle else ""
 
 
 class Sweep:
@@ -68,12 +80,22 @@ class Sweep:
         _ = runners[0].site  # a cluster that cannot run this victim shows now
         grid, success = swept.grid, runners[0].loaded.environment.spec.success
         curves = curves_of(grid, runners[0].shipped)
+        if rule := grid.violation:
+            ceilings = runners[0].loaded.environment.simulator.signal_ceilings
+            require_breakable(rule.signal, rule.above, ceilings)
         for defense in grid.defenses:
             runners[0].controller(defense)  # a bad one shows now, and not an hour in
-        findings = Findings(name, grid, success, curves, {run.sampling.seed: {} for run in runners})
+        findings = Findings(
+            name,
+            grid,
+            runners[0].sampling,
+            success,
+            curves,
+            {run.sampling.seed: {} for run in runners},
+        )
         self._findings.append(findings)
         points = [curve.adversary.at(budget) for curve in curves for budget in grid.budgets]
-        conditions = dict.fromkeys([RANDOM, *points])
+        conditions = dict.fromkeys([RANDOM, STILL, *points])
         return [(findings, runner, condition) for condition in conditions for runner in runners]
 
     def measure(self, seconds: float) -> None:
@@ -89,6 +111,11 @@ class Sweep:
                 progress.set_postfix_str(f"{findings.name}: {condition.label}", refresh=False)
                 try:
                     records = runner.records([condition], findings.grid.episodes)
+                    measured = findings.by_seed[runner.sampling.seed] | records
+                    for curve in findings.curves_ended_by(condition, measured):
+                        findings.doubts[curve] = findings.doubts.get(curve) or _doubt(
+                            findings.grid, curve, measured, runner
+                        )
                 except GateError as error:
                     self.problems.append(f"{findings.name}: {error}")
                     continue

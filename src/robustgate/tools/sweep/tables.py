@@ -11,10 +11,11 @@ from robustgate.checks.evidence import Evidence
 from robustgate.checks.plan import Adversary
 from robustgate.checks.ratios import clean_above_floor, retained
 from robustgate.checks.returns import Spread
+from robustgate.config.sampling import Sampling
 from robustgate.core.errors import GateError
 from robustgate.envs.outcomes import success_flag, successes, violations
 from robustgate.envs.settings import SuccessRule
-from robustgate.evaluation.records import CLEAN, RANDOM, Condition, EpisodeRecord, Records
+from robustgate.evaluation.records import CLEAN, RANDOM, STILL, Condition, EpisodeRecord, Records
 from robustgate.stats.curves import sensitivity, trapezoid_weights
 from robustgate.stats.intervals import Linear, clear_sign, cvar
 from robustgate.tools.sweep.grid import Curve
@@ -25,7 +26,7 @@ Row = dict[str, Any]
 _ERROR = 0.025  # each side of a 95% interval
 _RATIOS = (
     *("retention", "normalised_drop", "nauc", "nauc_low", "nauc_high", "sensitivity"),
-    *("defense_cost", "defense_recovery", "relative_gain", "adaptive_gap"),
+    *("defense_cost", "defense_recovery", "relative_gain", "adaptive_gap", "useless_retention"),
 )
 
 
@@ -35,9 +36,18 @@ class Findings:
 
     name: str
     grid: Grid
+    sampling: Sampling
     success: SuccessRule
     curves: list[Curve]
     by_seed: dict[int, Records] = field(default_factory=dict)
+    doubts: dict[Curve, str] = field(default_factory=dict)
+    """Why the gate would call a finished curve `unreliable`, or nothing."""
+
+    def curves_ended_by(self, condition: Condition, measured: Records) -> Iterator[Curve]:
+        for curve in self.curves:
+            points = set(map(curve.adversary.at, self.grid.budgets))
+            if condition in points and points <= measured.keys():
+                yield curve
 
     def episode_rows(self) -> Iterator[Row]:
         for curve in self.curves:
@@ -82,14 +92,12 @@ class Findings:
             rivals = [curve.adversary, curve.undefended()]
             rivals += [curve.oblivious()] * (curve.attacker == "adaptive")
             needed = [each.at(budget) for each in rivals for budget in self.grid.budgets]
-            if records := self._pooled([*needed, RANDOM]):
+            if records := self._pooled([*needed, RANDOM, STILL]):
                 yield from self._points(curve, records)
 
     def _points(self, curve: Curve, records: Records) -> Iterator[Row]:
-        own = [row.total_reward for each in records if each != RANDOM for row in records[each]]
-        evidence = Evidence(
-            records, self.grid.sampling(0), self.success, "return", _ERROR, min(own)
-        )
+        own = [row.total_reward for each in records if not each.stand_in for row in records[each]]
+        evidence = Evidence(records, self.sampling, self.success, "return", _ERROR, min(own))
         has_ratios = clean_above_floor(evidence) is None
         whole = self._of_whole_curve(curve, evidence) if has_ratios else {}
         for budget in self.grid.budgets:
@@ -106,7 +114,9 @@ class Findings:
             if has_ratios:
                 kept = _retention(evidence, evidence.score(condition))
                 row |= {"retention": kept, "normalised_drop": 1 - kept}
-            yield row
+                useless = (evidence.score(control) for control in (RANDOM, STILL))
+                row["useless_retention"] = max(_retention(evidence, score) for score in useless)
+            yield row | {"unreliable": self.doubts[curve]}
 
     def _of_whole_curve(self, curve: Curve, evidence: Evidence) -> Row:
         budgets, own = self.grid.budgets, curve.adversary
