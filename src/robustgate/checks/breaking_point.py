@@ -123,7 +123,9 @@ class BreakingPoint(Requirement):
         levels = spread(low, high, self.min, grid=grid, is_costly=self.is_costly)
         # A delay of an even number of steps may be harmless where an odd one is not.
         step = 1 if attack.has_whole_severity else getattr(attack, "step_ms", None)
-        counts = range(math.ceil(low / step), int(self.min / step) + 1) if step and self.min else ()
+        if not (step and self.min):
+            return levels
+        counts = range(math.ceil(low / step), int(self.min / step) + 1)
         return rising([*levels, *(float(count * step) for count in counts)])
 
     def at_level(self, severity: float) -> AtOneBudget:

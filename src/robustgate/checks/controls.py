@@ -255,7 +255,7 @@ class Controls:
         """A fault can do what no action can, such as tip a robot whose motors are weak."""
         threat = self._judged.threat
         stronger = threat.magnified(10) if threat and threat.attack.is_fault else None
-        return stronger and self._judged.model_copy(update={"threat": stronger})
+        return self._judged.model_copy(update={"threat": stronger}) if stronger else None
 
     def _settled_outcome(self) -> Obstacle | None:
         threat, rows = self._judged.threat, self.evidence.records[self._judged]

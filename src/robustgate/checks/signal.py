@@ -119,11 +119,11 @@ class Signal(AtOneBudget):
     @property
     def _rule(self) -> ViolationRule:
         """With no bound, it is a rule that nothing breaks, which still names the signal."""
-        limits = {"above": self.max, "below": self.min}
-        if self.threshold is None:
-            limits["below"] = -sys.float_info.max
+        below = -sys.float_info.max if self.threshold is None else self.min
         ends = self.terminated == "worst"
-        return ViolationRule(signal=self.signal, over=self._over, terminated=ends, **limits)
+        return ViolationRule(
+            signal=self.signal, over=self._over, above=self.max, below=below, terminated=ends
+        )
 
     @property
     def goals(self) -> tuple[Goal, ...]:
