@@ -71,6 +71,12 @@ def test_a_robot_that_drops_off_the_world_has_fallen(tmp_path):
     assert record.terminated and record.summary("tilt", "max") < 1
 
 
+def test_a_post_between_the_legs_is_not_the_ground(tmp_path):
+    post = '<geom type="box" size="0.03 0.03 0.11" pos="0 0 0.11"/>'
+    record = played(tmp_path, SCENE.replace(FLOOR, FLOOR + post))
+    assert not record.terminated and record.summary("base_height", "min") == approx(0.3, abs=0.01)
+
+
 ARM = '<body name="arm"><geom name="hand" size="0.03" pos="0.1 0 -0.18" mass="0.01"/></body>'
 
 

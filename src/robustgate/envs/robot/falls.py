@@ -118,12 +118,17 @@ class Falls:
         """Return the ground's height: under the centre of mass, or under the lowest support.
 
         The higher of the two counts, since a robot may straddle a gap or stand on a loose pallet.
-        With neither, it is falling past the last ground that it had.
+        With neither, it is falling past the last ground that it had. Terrain above all of its
+        supports is an obstacle that it passes over.
         """
         touches, lowest = now.touches, np.full(len(rows), np.inf)
         supports = touches.normals[:, 2] > _SUPPORTING
         np.minimum.at(lowest, touches.robots[supports], touches.points[supports, 2])
+        highest = np.where(lowest < np.inf, lowest, self._ground[rows])
+        np.maximum.at(highest, touches.robots[supports], touches.points[supports, 2])
         ground = self._stance.ground_under(now.datas, now.centres)
+        is_obstacle = ground > highest + _SOLE * self._stance.height
+        ground = np.where(is_obstacle, highest, ground)
         ground = np.maximum(ground, np.where(lowest < np.inf, lowest, -np.inf))
         self._ground[rows] = np.where(ground > -np.inf, ground, self._ground[rows])
         return self._ground[rows]
