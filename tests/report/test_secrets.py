@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from robustgate.checks.cases import expand
 from robustgate.cli.main import main
+from robustgate.config.document import Document
 from robustgate.core.secrets import hidden
 from robustgate.report.files import write_reports
 from tests.plugin.test_status import GREEN
@@ -76,6 +78,14 @@ def test_a_run_with_secrets_everywhere(project, monkeypatch):
 def test_a_secret_is_known_by_its_form(text):
     assert "hunter2" not in hidden(text)
     assert hidden(hidden(text)) == hidden(text)
+
+
+def test_a_secret_in_a_requirements_env_is_in_no_id_or_setting():
+    variables = [{"name": "SIM_TOKEN", "value": "made-up-one"}]
+    kwargs = {"api_key": "made/up+two==", "login": {"pass": "made-up-three"}, "env": variables}
+    requirement = {"check": "clean_return", "min": 1, "env": {"kwargs": kwargs}}
+    (case,) = expand(Document(requirement), requirement)
+    assert "made" not in str([case.id_parts(), hidden(case.params())])
 
 
 def test_settings_that_only_sound_like_secrets_stay():

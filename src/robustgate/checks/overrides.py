@@ -11,6 +11,7 @@ from pydantic import create_model
 from robustgate.config.base import KeyFault, with_canonical_keys
 from robustgate.config.document import Document, Location
 from robustgate.core.project import digest
+from robustgate.core.secrets import hidden
 from robustgate.envs.settings import AnyEnv, EnvOverrides
 from robustgate.formats.base import VictimSpec
 
@@ -54,10 +55,14 @@ class EnvOverride:
     @property
     def label(self) -> str:
         """For a test's id, in characters that `-k` accepts."""
-        text = re.sub(r"[^\w.-]+", "_", "_".join(["env", *_words(self.keys)]), flags=re.ASCII)
+        text = re.sub(
+            r"[^\w.-]+", "_", "_".join(["env", *_words(hidden(self.keys))]), flags=re.ASCII
+        )
         if len(text) <= _LONGEST_LABEL:
             return text
-        return f"{text[: _LONGEST_LABEL - 7]}_{digest(json.dumps([*_words(self.keys)]))[:6]}"
+        return (
+            f"{text[: _LONGEST_LABEL - 7]}_{digest(json.dumps([*_words(hidden(self.keys))]))[:6]}"
+        )
 
 
 def _merged(theirs: object, ours: object) -> object:

@@ -17,7 +17,7 @@ HIDDEN = "***"
 _SECRET_NAME = re.compile(
     r"(?:token|secret|pass(?:word|wd|phrase|code)|credential|authorization|cookie|webhook"
     r"|(?:api|access|secret|private|licen[cs]e|account|auth|signing|subscription)_?key"
-    r"|(?:^|_)(?:auth|bearer|pat|dsn|jwt|sig|signature)"
+    r"|(?:^|_)(?:auth|bearer|pat|dsn|jwt|sig|signature)|^pass"
     r"|(?<!low)(?<!high)(?<!band)(?<!ward)_pass|_pwd)s?(?:_?\d+|_value)?$"
 )
 _MAY_BE_SECRET_NAME = re.compile(r"(?:^|_)(?:key|licen[cs]e|token|secret|password)(?:_|$)")
@@ -59,8 +59,10 @@ def _named_values(data: object, name: object = "", depth: int = 0) -> Iterator[t
     if depth > 32:
         return
     if isinstance(data, Mapping):
-        for key, value in data.items():
-            yield from _named_values(value, key, depth + 1)
+        for key, value in data.items():  # a list of variables has {name: X, value: Y}
+            yield from _named_values(
+                value, data.get("name", key) if key == "value" else key, depth + 1
+            )
     elif isinstance(data, list | tuple):
         for option, value in zip(_names_in(data, name), data, strict=True):
             yield from _named_values(value, option, depth + 1)

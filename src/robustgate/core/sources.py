@@ -31,7 +31,7 @@ def own_code() -> str:
 
 def variables_named_in(files: Iterable[Path]) -> dict[str, str]:
     """The environment variables whose names stand in quotes in these files."""
-    quoted = (re.findall(rb"""["'](\w+)["']""", file.read_bytes()) for file in files)
+    quoted = (re.findall(rb"""["']([\w.-]+)["']""", file.read_bytes()) for file in files)
     names = {name.decode() for each in quoted for name in each}
     return {name: os.environ[name] for name in sorted(names & os.environ.keys())}
 
