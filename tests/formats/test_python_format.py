@@ -108,3 +108,18 @@ def test_a_gpu_gives_the_closed_form(gpu):
     assert next(gate.victim.parameters()).device.type == gpu
     assert result.provenance["device"].startswith(gpu)
     assert result.value == pytest.approx(0.8, abs=1e-4)
+
+
+class Queued(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.queue = []
+
+    def forward(self, observation):
+        self.queue = self.queue or [observation[:, :1]] * 50
+        return self.queue.pop()
+
+
+def test_a_queue_inside_a_module_is_blamed_on_the_victim():
+    with pytest.raises(GateError, match="the victim gave 2 actions for 3 observations"):
+        Gate(toy(f"{__name__}:Queued")).clean_return().measure()

@@ -35,6 +35,7 @@ def inspect_controller(controller: Controller, environment: Environment) -> tupl
         rows = torch.from_numpy(batch.observe()).to(controller.device)
         with blame(f"the victim cannot run on the observations of {environment.spec.id}"):
             answers = _require_purity(controller, rows)
+            _require_fresh_answers(controller, rows)
             _require_logits_for_bits(controller, rows)
     return rows, hashlib.sha256(repr([each.tolist() for each in answers]).encode()).hexdigest()
 
@@ -74,6 +75,18 @@ def _require_purity(controller: Controller, rows: Tensor) -> list[Tensor]:
             "normalisation, export it in evaluation mode."
         )
     return first
+
+
+def _require_fresh_answers(controller: Controller, rows: Tensor) -> None:
+    """A queue of planned actions answers with an earlier batch, which shows in its size."""
+    for size in (3, 4) if controller.can_act else ():
+        noise = Noise.from_seeds(range(size), controller.device)
+        perceived = controller.perceive(rows[[0] * size], controller.initial_memory(size), noise)
+        if (answers := len(controller.choose(perceived, noise)[0].action)) != size:
+            raise GateError(
+                f"the victim gave {answers} actions for {size} observations. If it keeps a queue "
+                "of actions, keep that in its state (`initial_state` and `advance`)."
+            )
 
 
 def _require_logits_for_bits(controller: Controller, rows: Tensor) -> None:
