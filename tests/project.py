@@ -80,12 +80,9 @@ class Project:
 
     def thresholds(self, *requirements, name="toy", victim=None, **settings):
         requirements = list(requirements) or [{"check": "clean_return", "min": 5}]
-        data = {
-            "victim": victim or toy(),
-            "worst_return": 0,
-            **settings,
-            "requirements": requirements,
-        }
+        if not (isinstance(victim, dict) and "url" in victim):
+            settings.setdefault("worst_return", 0)  # a vision-language victim takes none
+        data = {"victim": victim or toy(), **settings, "requirements": requirements}
         return self.write(f"thresholds/{name}.yaml", yaml.safe_dump(data, sort_keys=False))
 
     def start(self, *arguments, **variables):

@@ -66,7 +66,7 @@ def test_the_reference_is_what_the_registries_hold():
 
 
 def test_the_test_examples_pass(project):
-    project.thresholds(name="lander_ppo", victim=toy(length=110), worst_return=0)
+    project.thresholds(name="lander_ppo", victim=toy(length=200), worst_return=0)
     project.write("robustness_tests/test_own.py", blocks("docs/python.md", "python")[0])
     project.write("robustness_tests/test_property.py", blocks("docs/fuzzing.md", "python")[0])
     outcome = project.run()
@@ -123,9 +123,9 @@ def test_the_threat_and_the_check_of_the_architecture_page(monkeypatch):
     monkeypatch.setitem(THREATS, "drift", page["Drift"])
     monkeypatch.setitem(CHECKS, "early_end", page["EarlyEnd"])
     requirements = [
-        {"check": "retention", "attack": {"name": "drift", "gain": 2}, "budget": 0.1, "min": 0.6},
+        {"check": "retention", "attack": {"name": "drift", "gain": 2}, "budget": 0.05, "min": 0.6},
         {"check": "early_end", "attack": "drift", "budget": 0.1, "before": 4, "max": 0.5},
     ]
     kept, early = Gate(toy(length=0), worst_return=0, requirements=requirements).verify()
-    assert kept.value == pytest.approx(0.8, abs=1e-5)
+    assert kept.value == pytest.approx(0.9, abs=1e-5)
     assert (early.value, early.details["shortest"]) == (7 / 32, 3)

@@ -129,7 +129,7 @@ def test_a_ratio_is_held_above_what_holding_still_earns(bias, advance):
     if advance > 0.6:
         assert check.require(min=0.6).passed
     else:
-        with refused("With that as the floor the value is 0.2,"):
+        with refused("With that as the floor, the value is only 0.200"):
             check.require(min=0.6)
 
 
@@ -178,6 +178,47 @@ def test_a_threat_must_leave_time_to_fall():
     assert biased(0.03).require(max=0.1).passed
     with refused("no time to tell"):
         biased(1).require(max=0.1)
+
+
+def test_a_rule_says_nothing_of_a_victim_that_the_threat_turns_into_a_statue():
+    lag = {"name": "latency", "step_ms": 10, "rest": [0, 0]}
+    with refused("holds still would pass too"):
+        gate(victim()).violation_rate(**HITS, fault=lag, severity=200).require(max=0.1)
+
+
+def test_a_schedule_that_misses_most_episodes_shows_nothing():
+    rarely = {"name": "random", "probability": 0.005}
+    check = gate(victim()).violation_rate(**HITS, corruption="bias", severity=9, temporal=rarely)
+    with refused(r"at a random 0\.5% of the steps.*picked no step in time"):
+        check.require(max=0.1)
+
+
+class Geared(Corridor):
+    """The choices are left, neutral and right, and any move against the cue is a hit."""
+
+    action_space = spaces.Discrete(3)
+
+    def step(self, action):
+        move = (int(action) - 1) * np.sign(self.cue)
+        self.steps += 1
+        return self.look(), max(move, 0), False, self.steps >= 20, {"hit": move < 0}
+
+
+def chooser(gain):
+    layer = torch.nn.Linear(1, 3)
+    layer.weight.data = torch.tensor([[-gain], [0.0], [gain]])
+    layer.bias.data = torch.tensor([0, 0.1, 0])
+    return layer
+
+
+def test_always_making_one_choice_is_holding_still():
+    def hits(gain):
+        source = victim(gain, "Geared") | {"factory": HERE + "chooser"}
+        return gate(source).violation_rate(**HITS).require(max=0.1)
+
+    assert hits(1.0).passed
+    with refused("commonest choice would pass too"):
+        hits(0.0)
 
 
 def moves_the_steering(actions, severity, noise):

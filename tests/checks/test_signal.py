@@ -142,6 +142,10 @@ def test_a_limit_that_a_signal_cannot_reach_is_refused():
     robot = Gate(ROOT / "fixtures/quadruped/victim.yaml", worst_return=0)
     with pytest.raises(GateError, match="torque_use never exceeds 1"):
         robot.signal(signal="torque_use").require(max=1)
+    with pytest.raises(GateError, match="torque never exceeds"):
+        robot.signal(signal="torque").require(max=1000)
+    with pytest.raises(GateError, match="an episode ends when tilt passes 60"):
+        robot.signal(signal="tilt", terminated="measured").require(max=120)
     with pytest.raises(GateError, match="never exceeds 1"):
         robot.violation_rate(violation={"signal": "torque_use", "above": 80}).require(max=0.1)
 

@@ -62,6 +62,9 @@ def test_the_gate_is_red_until_every_place_is_filled_in(init, capsys):
             True,
         )
         fill_in(code)
+    assert "`worst_return: " in judged("unstated").notes[0]
+    with Path("thresholds/own.yaml").open("a") as file:
+        file.write("worst_return: -10\n")
     assert judged("whole").verdict == "pass"
     assert (init("own.pt"), "self.head" in FACTORY.read_text()) == (1, True)
 

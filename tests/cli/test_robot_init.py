@@ -33,7 +33,7 @@ def test_an_isaac_lab_folder_gets_a_gate_that_gives_verdicts(empty, capsys):
     assert main(["init", "run 1", "--trust"]) != 0
     assert "--scene FILE" in capsys.readouterr().err
     options = ["--trust", "--scene", "models/stool.xml", "--set", "env.seconds=1"]
-    assert main(["init", "run 1", *options]) == 0
+    assert main(["init", "run 1", *options]) == 1  # it only stands
     assert "fell in 0" in capsys.readouterr().out
     env = yaml.safe_load((empty.folder / "fixtures/run_1/victim.yaml").read_text())["env"]
     assert (env["scene"], env["deploy"]) == (
@@ -42,7 +42,10 @@ def test_an_isaac_lab_folder_gets_a_gate_that_gives_verdicts(empty, capsys):
     )
     assert len(read_thresholds(empty.folder / "thresholds/release/run_1.yaml").cases) == 7
     outcome = empty.run()
-    assert len(outcome.checks) == 8 and set(outcome.verdicts.values()) == {"pass"}, outcome.output
+    assert env["command"] == [0.5, 0, 0]
+    assert "libegl1" in (empty.folder / ".github/workflows/robustness.yml").read_text()
+    assert len(outcome.checks) == 8, outcome.output
+    assert set(outcome.verdicts.values()) == {"fail", "unreliable"}, outcome.output
 
 
 def test_a_robot_that_does_not_walk_is_told_the_usual_causes(empty, capsys):

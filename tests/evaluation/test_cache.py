@@ -13,9 +13,16 @@ from robustgate.core import sources
 from robustgate.core.project import Project
 from robustgate.evaluation import fingerprint
 from robustgate.evaluation.store import FolderStore, prune
-from tests.toys import toy
+from tests.toys import REASON, toy
 
-CHECK = {"check": "retention", "attack": "fgsm", "objective": "policy", "budget": 0.1, "min": 0.6}
+CHECK = {
+    "check": "retention",
+    "attack": "fgsm",
+    "objective": "policy",
+    "budget": 0.1,
+    "min": 0.6,
+    "reason": REASON,
+}
 POLICY = """\
 import os
 from pathlib import Path

@@ -219,7 +219,7 @@ def test_a_worker_gets_what_is_named_and_tells_what_it_missed_on_one_seed(projec
     numbers(project.run(f"--robust-ray={cluster.address}", **LOOPBACK))
     assert {x for x in seen.read_text().split() if ".pyc" not in x} == {"nosy.py", "shift.txt"}
     project.write("storm.txt", "")
-    missed = project.run(f"--robust-ray={cluster.address}", **LOOPBACK)
+    missed = project.run(f"--robust-ray={cluster.address}", "--robust-no-cache", **LOOPBACK)
     assert missed.is_red and "looked for storm.txt, which was not sent" in missed.output
 
 

@@ -69,7 +69,8 @@ def test_own_code_is_measured_again_in_each_run_and_once_within_it(project, rare
     (later,) = judged(project, victim, RETURN)
     assert [first.value, second.value, later.value] == pytest.approx([10, 10, 10 - 80 * 24 / 64])
     assert later.provenance["cache"]["undeclared"] == "rare.py"
-    assert len(list(project.folder.glob("cache/*.json"))) == 2 * later.provenance["cache"]["blocks"]
+    blocks = [run.provenance["cache"]["blocks"] for run in (first, later)]
+    assert len(list(project.folder.glob("cache/*.json"))) == sum(blocks)
 
 
 def test_declared_code_is_reused_until_its_data_changes(project, rare):

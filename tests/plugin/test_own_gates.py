@@ -56,7 +56,7 @@ OWN = "robustness_tests/test_own.py"
 
 
 def laid_out(project, tests):
-    for name, bias in {"old": "0", "copy": "0.0", "new": "0.3"}.items():
+    for name, bias in {"old": "0", "copy": "0.0", "new": "0.21"}.items():
         project.write(f"{name}.txt", bias)
     project.write("victim.yaml", yaml.safe_dump(toy() | {"checkpoint": "old.txt"}))
     project.thresholds(victim="../victim.yaml", episodes=32, worst_return=0)
@@ -73,7 +73,7 @@ def test_wherever_it_is_built(tmp_path, workers):
     checks = {name.removeprefix(f"{OWN}::"): check for name, check in outcome.checks.items()}
     (at_import,) = (name for name in checks if name.startswith("clean_return["))
     for name in (at_import, "test_top", "test_fixture", "test_file", "test_twin", "test_named"):
-        assert (checks[name]["verdict"], checks[name]["value"]) == ("pass", pytest.approx(7))
+        assert (checks[name]["verdict"], checks[name]["value"]) == ("pass", pytest.approx(7.9))
     assert checks["test_top"]["victim"] == "toy"
     red = {name: check["notes"] for name, check in checks.items() if check["verdict"] != "pass"}
     assert red.keys() == {

@@ -30,16 +30,16 @@ def test_everything_from_the_import_on_under_inference_mode():
 def test_numpy_and_torch_values():
     gate = Gate(toy(), episodes=np.int64(16), audit=np.False_, worst_return=torch.tensor(0.0))
     attack = {"name": "fgsm", "scale": np.ones(4)}
-    check = gate.retention(attack=attack, objective="policy", severity=np.linspace(0.1, 0.2, 2))
-    assert check.require(min=np.float32(0.5)).value == pytest.approx(0.8, abs=1e-4)
+    check = gate.retention(attack=attack, objective="policy", severity=np.linspace(0.05, 0.1, 2))
+    assert check.require(min=np.float32(0.5)).value == pytest.approx(0.9, abs=1e-4)
 
 
 def test_every_key_of_a_file(tmp_path):
     (tmp_path / "shared.yaml").write_text(
-        "episodes: 8\nrequirements: {check: clean_return, min: 2}"
+        "episodes: 8\nworst_return: 0\nrequirements: {check: clean_return, min: 2}"
     )
     gate = Gate(toy(), include=tmp_path / "shared.yaml")
     assert [each.episodes for each in gate.verify()] == [8]
-    assert gate.clean_return(metric="success", min=0.5).require().value == 1
+    assert gate.clean_return(metric="success", min=0.5, reason="A toy.").require().value == 1
     with pytest.raises(GateError, match="cannot run the check 'cvar'"):
         gate.clean_return(check="cvar")

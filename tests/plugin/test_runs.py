@@ -52,7 +52,7 @@ def test_workers_and_selection_change_no_number_and_repeat_no_episode(project):
     episodes = Counter(resets.read_text().split())["40"]
     resets.unlink()
     assert numbers(project.run("-n", "2", "--robust-no-cache")) == numbers(alone)
-    assert Counter(resets.read_text().split())["40"] == episodes == 14
+    assert Counter(resets.read_text().split())["40"] == episodes == 15
     selected = project.run("-k", "value and random", "--robust-no-cache")
     assert len(selected.checks) == 1
     assert numbers(selected).items() <= numbers(alone).items()

@@ -70,7 +70,7 @@ def test_a_killed_sweep_keeps_what_it_finished(sweep, tmp_path):
     finished = len(list(tmp_path.glob("out/blocks/*.json"))) - 1  # one is the test of seeding
     resets.unlink()
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
-    assert resets.read_text().split().count("32") == 6 - finished < 4
+    assert resets.read_text().split().count("32") == 7 - finished < 5
     assert len(table(tmp_path, "summary")) == 6
 
 

@@ -13,7 +13,7 @@ from robustgate.cli.main import main
 from robustgate.evaluation.lab import RunnerLab
 from robustgate.threats import learned
 from tests.swing import swing
-from tests.toys import toy
+from tests.toys import REASON, toy
 
 LEARNED = {"name": "learned", "train_steps": 4000}
 
@@ -25,7 +25,7 @@ def short_training(monkeypatch):
 
 def test_it_is_its_worst_member_and_names_it():
     gate = Gate(swing(), episodes=32, worst_return=0)
-    assert gate.retention(attack="pgd", budget=0.1).require(min=0.8).value > 0.9
+    assert gate.retention(attack="pgd", budget=0.1, reason=REASON).require(min=0.8).value > 0.9
     alone, auto = (gate.retention(attack=x, budget=0.1).measure() for x in ("learned", "auto"))
     assert (auto.value, auto.details["worst_objective"]) == (alone.value, "learned")
     assert list(auto.details["objectives"]) == ["noise", "pgd on policy", "learned"]
@@ -43,7 +43,7 @@ def test_a_cheap_failure_trains_nothing(monkeypatch):
 
 def test_square_joins_where_gradients_are_hidden():
     gate = Gate(swing("tests.threats.test_learned:Rounding"), episodes=32, worst_return=0)
-    result = gate.retention(attack="auto", budget=0.1).require(min=0.3)
+    result = gate.retention(attack="auto", budget=0.1, reason=REASON).require(min=0.3)
     assert {"square on policy", "pgd on policy"} < result.details["objectives"].keys()
     assert result.value < 0.8
 
@@ -72,7 +72,7 @@ Learned.fit = noting
 
 
 def test_workers_the_cache_and_a_kill_change_no_number_and_repeat_no_round(project):
-    threat = {"attack": LEARNED, "budget": 0.1}
+    threat = {"attack": LEARNED, "budget": 0.1, "reason": REASON}
     checks = [
         {"check": "retention", **threat, "min": 0.3},
         {"check": "cvar", **threat, "min": 1, "alpha": 1},

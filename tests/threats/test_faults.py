@@ -15,7 +15,7 @@ from robustgate.threats.model import threat_from
 from tests.bodies import GRAVITY, MASS, STEP, body
 from tests.test_docs import blocks
 from tests.threats.watching import watch
-from tests.toys import toy
+from tests.toys import REASON, toy
 
 WINDOW = {"name": "window", "start": 5, "length": 5}
 
@@ -36,7 +36,9 @@ def actions(victim, fault=None, severity=0.0, **more):
 
 def stays_up(victim, fault, severity, **more):
     gate = Gate(victim, episodes=16)
-    check = gate.violation_rate(violation="terminated", fault=fault, severity=severity, **more)
+    check = gate.violation_rate(
+        violation="terminated", fault=fault, severity=severity, reason=REASON, **more
+    )
     return check.require(max=0.3)
 
 
@@ -191,14 +193,14 @@ def test_a_sensor_threat_acts_under_a_fault():
 @pytest.mark.parametrize(
     ("victim", "fault", "severity", "why"),
     [
-        (body(), {"name": "push", "at": 1}, 1, "push never happened"),
+        (body(), {"name": "push", "at": 1}, 1, "never happened: push.*no time to fall"),
         (body(), {"name": "push", "at": 0.38}, 1, "left no time to fall"),
-        (body(vary=True), {"name": "push", "at": 0.2}, 1, r"in only \d+ of 16 episodes"),
+        (body(vary=True), {"name": "push", "at": 0.2}, 1, r"left \d+ of 16 episodes alone"),
         (
             body(),
             {"name": "payload", "after": {"push": {"severity": 1, "at": 1}}},
             1,
-            "push never happened",
+            "never happened: push.*no time to fall",
         ),
         (body("flying"), "friction", 0.5, "nothing touched"),
         (body(), "latency", 1, "rounds to nothing"),

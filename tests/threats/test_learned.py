@@ -18,7 +18,7 @@ from robustgate.threats.learned.ppo import Experience, advantages
 from robustgate.threats.learned.state import DISCOUNT
 from robustgate.threats.learned.training import FIRST_TRAINED
 from tests.swing import canceller, most_harm, swing
-from tests.toys import toy
+from tests.toys import REASON, toy
 
 SHORT = {"name": "learned", "train_steps": 4000}
 
@@ -173,7 +173,7 @@ def test_a_victim_that_falls_at_once_fails_untrained():
 @pytest.fixture(scope="module")
 def trained():
     gate = gate_on(swing())
-    result = gate.retention(attack=SHORT, budget=0.1).require(min=0.3)
+    result = gate.retention(attack=SHORT, budget=0.1, reason=REASON).require(min=0.3)
     assert "The default of 400,000 may find more" in " ".join(result.notes)
     return gate._session.runner, result.details["worst_episode"]
 

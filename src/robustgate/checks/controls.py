@@ -20,21 +20,22 @@ import numpy as np
 
 from robustgate.checks.evidence import Evidence
 from robustgate.checks.plan import Obstacle, Plan, Reading, Trial
-from robustgate.core.errors import GateError
+from robustgate.core.errors import GateError, number
 from robustgate.envs.outcomes import ViolationRule, is_success, is_violation
 from robustgate.evaluation.records import (
     CLEAN,
+    HABIT,
     RANDOM,
     RECKLESS,
     STILL,
     Condition,
     EpisodeRecord,
-    Records,
 )
 from robustgate.stats.decision import Verdict, decide
 from robustgate.stats.intervals import clear_sign
 
 if TYPE_CHECKING:
+    from robustgate.checks.closed_loop import ClosedLoop
     from robustgate.evaluation.runner import Runner
 
 _FEW = 8
@@ -54,18 +55,27 @@ class Controls:
     trial: Trial
     evidence: Evidence
     runner: Runner
-    bound: str
+    requirement: ClosedLoop
     limit: float
-    is_relative: bool = False
-    """Whether the limit follows from a baseline's value, and not from the thresholds file."""
+    """Its threshold, or else the worst value that a comparison with a baseline tolerates."""
 
     def objection(self) -> Obstacle | None:
         """Return what stands against a pass, if the requirement could not have failed."""
-        excused = {useless: self._is_excused(useless) for useless in (STILL, RANDOM)}
-        for useless, is_excused in excused.items():
-            if not is_excused:
+        # No choice is known to be a no-op, so the victim's favourite one is tried too.
+        habit = [HABIT] if self.runner.shipped.is_discrete else []
+        for useless in (STILL, RANDOM, *habit):
+            if not self._is_excused(useless):
                 return self._no_reason(useless)
-        return self._unbreakable_rule() or self._settled_outcome() or self._no_time_to_tell()
+        return self.unbreakable_rule() or self._settled_outcome() or self._no_time_to_tell()
+
+    @property
+    def _sign(self) -> int:
+        return 1 if self.requirement.BOUND == "min" else -1
+
+    @property
+    def _has_floor(self) -> bool:
+        """Whether the value is a ratio, with a threshold of its own."""
+        return self.plan.is_ratio and self.requirement.threshold is not None
 
     @property
     def _episodes(self) -> int:
@@ -96,27 +106,24 @@ class Controls:
         records = evidence.records | dict.fromkeys(judged, rows)
         return self.trial.read(replace(evidence, records=records, exact=frozenset()))
 
-    def _margins(self, reading: Reading) -> np.ndarray | None:
-        """Return a number for each episode, whose mean is the distance on the limit's safe side."""
-        if reading.influence is None:
-            return None
-        return (reading.influence.values - self.limit) * (1 if self.bound == "min" else -1)
+    def _side(self, reading: Reading, limit: float, count: int) -> int:
+        """Return 1 if the reading meets the limit and -1 if it misses.
+
+        The whole look is taken at its mean. A few episodes must be clear, or give 0.
+        """
+        assert reading.interval is not None
+        if count == self._episodes:
+            return 1 if self._sign * (reading.interval.value - limit) >= 0 else -1
+        if reading.influence:
+            return self._sign * clear_sign(reading.influence.values - limit, self.evidence.error)
+        return -int(decide(reading.interval, self.requirement.BOUND, limit) == Verdict.FAIL)
 
     def _misses_limit(self, control: Condition, count: int) -> bool:
-        """A few episodes must miss it clearly, and the whole look only on average."""
         try:
             reading = self._read_instead(control, count)
         except GateError:  # the gate would be red for a controller that causes one
             return True
-        if reading.interval is None:
-            return True
-        if count == self._episodes:
-            value = reading.interval.value
-            return value < self.limit if self.bound == "min" else value > self.limit
-        margins = self._margins(reading)
-        if margins is not None:
-            return clear_sign(margins, self.evidence.error) < 0
-        return decide(reading.interval, self.bound, self.limit) == Verdict.FAIL
+        return reading.interval is None or self._side(reading, self.limit, count) < 0
 
     def _fails(self, control: Condition) -> bool:
         return any(self._misses_limit(control, count) for count in self._counts(control))
@@ -140,14 +147,17 @@ class Controls:
         return self.plan.rule is not None and self._reward_ignores_actions()
 
     def _outdoes(self, useless: Condition, count: int) -> bool:
-        if self.plan.rule:  # keeping to a rule says something of a controller that does its task
-            return any(self._leads(own, useless, count) for own in (self._judged, CLEAN))
-        if not self.plan.is_ratio or self.is_relative:
+        if not self._has_floor:
             return self._leads(self._judged, useless, count)
         if not self._leads(CLEAN, useless, count):
             return False
-        margins = self._margins(self._above(useless, count))
-        return margins is not None and clear_sign(margins, self.evidence.error) > 0
+        # The victim must stay nearer to its clean self than to the useless controller.
+        if self._sign > 0:
+            limit = min(self.limit, 1 - self.requirement.widest_change() / 2)
+        else:
+            limit = max(self.limit, 0.5)
+        reading = self._above(useless, count)
+        return reading.interval is not None and self._side(reading, limit, count) > 0
 
     def _above(self, useless: Condition, count: int) -> Reading:
         """Read the ratio with the useless controller's score as its floor."""
@@ -177,32 +187,27 @@ class Controls:
 
     def _no_reason(self, useless: Condition) -> Obstacle:
         count, metric = self._episodes, self.plan.metric.rpartition(":")[2]
-        has_lead = self.plan.is_ratio and self._leads(CLEAN, useless, count)
-        own = CLEAN if self.plan.is_ratio and not self.is_relative else self._judged
+        own = CLEAN if self._has_floor else self._judged
         ours, theirs = (next(self._scores(condition, count)) for condition in (own, useless))
         opening = f"a controller that {useless.conduct} would pass too"
-        if has_lead and not self.is_relative:
-            reading = self._above(useless, count)
-            margins = self._margins(reading)
-            assert reading.interval is not None and margins is not None
-            is_open = margins.mean() > 0
-            reason = (
+        if self._has_floor and self._leads(CLEAN, useless, count):
+            interval = self._above(useless, count).interval
+            return Obstacle(
+                Verdict.UNRELIABLE,
                 f"{opening}: its {metric} is {theirs.mean():.4g}, and the victim's clean one is "
-                f"{ours.mean():.4g}. With that as the floor the value is "
-                f"{reading.interval.value:.3g}, which does not clearly meet the limit."
+                f"{ours.mean():.4g}. With that as the floor, the value is only "
+                f"{number(interval and interval.value)}. {_OR_STATE_A_REASON}",
             )
-        else:
-            is_open = _is_well_above(ours, theirs)
-            reason = (
-                f"{opening}, and the victim is not clearly better at the task: its {metric} is "
-                f"{ours.mean():.4g}, against {theirs.mean():.4g}. Give the task a goal that takes "
-                f"skill, such as a command to move, or tighten the limit. {_OR_STATE_A_REASON}"
-            )
-        return Obstacle(
-            Verdict.INCONCLUSIVE if is_open else Verdict.UNRELIABLE, reason, not is_open
+        reason = (
+            f"{opening}, and the victim is not clearly better at the task: its {metric} is "
+            f"{ours.mean():.4g}, against {theirs.mean():.4g}. Give the task a goal that takes "
+            f"skill, such as a command to move, or tighten the limit. {_OR_STATE_A_REASON}"
         )
+        if _is_well_above(ours, theirs):  # more episodes may make that clear
+            return Obstacle(Verdict.INCONCLUSIVE, reason, final=False)
+        return Obstacle(Verdict.UNRELIABLE, reason)
 
-    def _unbreakable_rule(self) -> Obstacle | None:
+    def unbreakable_rule(self) -> Obstacle | None:
         """A rule that no episode was seen to break may be one that the task cannot break."""
         rule = self.plan.rule
         if rule is None or any(self._breaks(rule, x) for x in (self._judged, RANDOM, STILL)):
@@ -296,16 +301,6 @@ class Controls:
             f"{steps:.0f}, and the victim does not withstand it when it comes earlier. Start it "
             f"earlier, or lengthen the episode. {_OR_STATE_A_REASON}",
         )
-
-
-def unbreakable_rule(rule: ViolationRule, records: Records, runner: Runner) -> Obstacle | None:
-    """Try a rule that has no limit on its rate, as that of a sweep has none."""
-    success = runner.loaded.environment.spec.success
-    evidence = Evidence(records, runner.sampling, success, "return", 1 - runner.sampling.confidence)
-    trial = Trial(None, tuple(records), lambda _: Reading(None))
-    return Controls(
-        Plan((trial,), rule=rule), trial, evidence, runner, "max", 0
-    )._unbreakable_rule()
 
 
 def _is_well_above(ours: np.ndarray, theirs: np.ndarray) -> bool:

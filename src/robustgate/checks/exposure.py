@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from robustgate.evaluation.runner import Runner
 
 _STEPS_TO_FALL, _SHARE_TO_FALL = 50, 0.1  # the shorter of them must follow a fault's start
-_MOST_LEFT_ALONE = 0.1  # of the episodes
+_MOST_LEFT_ALONE, _MOST_LEFT_BY_CHANCE = 0.1, 0.25  # of the episodes
 _TRIED_EPISODES = 4
 
 
@@ -41,17 +41,17 @@ def _is_exposed(threat: ThreatModel, record: EpisodeRecord) -> bool:
     return has_time or threat.temporal.name != "window" or not threat.faults_alone()
 
 
-def left_alone(records: Records, tolerated: float = 0.0) -> str:
-    """Say how many episodes the threat left alone, if that is more than the tolerated share."""
+def _spared(threat: ThreatModel, rows: Sequence[EpisodeRecord]) -> int:
+    return sum(not _is_exposed(threat, record) for record in rows)
+
+
+def left_alone(records: Records) -> str:
+    """Say how many episodes a threat left alone, if it left any."""
     for condition, rows in records.items():
-        if (threat := condition.threat) is None or (tolerated and threat.temporal.is_drawn):
-            continue
-        spared = sum(not _is_exposed(threat, record) for record in rows)
-        if spared > tolerated * len(rows):
-            return (
-                f"{threat.label} left {spared} of {len(rows)} episodes alone: they ended before it "
-                "began, or left no time to fall."
-            )
+        if (threat := condition.threat) and (spared := _spared(threat, rows)):
+            why = "they ended before it began, or left no time to fall"
+            why = "its schedule picked no step in time" if threat.temporal.is_drawn else why
+            return f"{threat.label} left {spared} of {len(rows)} episodes alone: {why}."
     return ""
 
 
@@ -66,8 +66,9 @@ def missing_attack(records: Records) -> Obstacle | None:
             f"{max(each.steps for each in rows)}. Move or widen the schedule."
         )
         absent = attack.why_absent(label, exposure) or _absent_member(attack, label, rows)
-        if not absent and (spared := left_alone({condition: rows}, _MOST_LEFT_ALONE)):
-            absent = f"{spared} Start it earlier."
+        most = _MOST_LEFT_BY_CHANCE if condition.threat.temporal.is_drawn else _MOST_LEFT_ALONE
+        if not absent and _spared(condition.threat, rows) > most * len(rows):
+            absent = f"{left_alone({condition: rows})} Start it earlier, or widen its schedule."
         if reason := absent if exposure.scheduled else unscheduled:
             return Obstacle(Verdict.UNRELIABLE, reason, is_hollow=True)
         if reason := attack.why_blind(label, exposure):

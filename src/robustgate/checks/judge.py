@@ -67,10 +67,8 @@ def require_runnable(requirement: ClosedLoop, runner: Runner) -> Plan:
     plan = requirement.plan(runner.shipped)
     if is_import_path(plan.metric):
         import_object(plan.metric)
-    if rule := plan.rule:
-        require_breakable(
-            rule.signal, rule.above, runner.loaded.environment.simulator.signal_ceilings
-        )
+    if plan.rule:
+        require_breakable(plan.rule, runner.loaded.environment.simulator)
     for condition in dict.fromkeys(x for trial in plan.trials for x in trial.conditions):
         runner.require_runnable(condition)
     return plan
@@ -286,8 +284,7 @@ class _SequentialTest:
             return unknown
         if requirement.reason or not self._has_controls:
             return None
-        judged = (self._plan, trial, evidence, self._runner, requirement.BOUND, limit)
-        return Controls(*judged, is_relative=requirement.threshold is None).objection()
+        return Controls(self._plan, trial, evidence, self._runner, requirement, limit).objection()
 
     @property
     def _has_training(self) -> bool:

@@ -24,7 +24,7 @@ _WHEN = {
     "first_half": "in the first half of each episode",
     "second_half": "in the second half of each episode",
     "sparse": "at one step in {every}",
-    "random": "at a random {probability:.0%} of the steps",
+    "random": "at a random {probability} of the steps",
     "window": "for {length} steps from step {start}",
     "strategic": "at the {share:.0%} of the steps that matter most",
 }
@@ -124,7 +124,8 @@ def circumstance(params: Params, severity: float | None = None) -> str:
     severity = highest_severity(params) if severity is None else severity
     said = "undisturbed"
     if params.get("attack") and severity:
-        when = _WHEN.get(params.get("temporal", ""), "").format_map(params)
+        chance = {"probability": percent(params.get("probability") or 0, 4)}
+        when = _WHEN.get(params.get("temporal", ""), "").format_map({**params, **chance})
         threats = [*_earlier(params), _phrase(params, severity_text(params, severity))]
         said = f"{' and '.join(threats)} {when}".strip()
     return capitalised(said) + own_env(params)

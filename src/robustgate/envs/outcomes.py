@@ -1,7 +1,9 @@
 """Reads success and violation off episode records."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 from pydantic import SerializerFunctionWrapHandler, StrictBool, model_serializer, model_validator
@@ -12,6 +14,9 @@ from robustgate.core.imports import import_object
 from robustgate.core.registry import canonical
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.settings import SuccessRule
+
+if TYPE_CHECKING:
+    from robustgate.envs.simulator import Simulator
 
 _SUCCESS_FLAGS = ("success", "is_success")
 _RULES = "{info: FLAG}, {reward_below: X} or {signal: NAME, above: X}"
@@ -108,11 +113,20 @@ def summaries(signal: str, over: str, records: Sequence[EpisodeStats]) -> np.nda
     return values
 
 
-def require_breakable(signal: str | None, limit: float | None, most: Mapping[str, float]) -> None:
-    if signal and signal in most and limit is not None and limit >= most[signal]:
+def require_breakable(rule: ViolationRule, simulator: Simulator) -> None:
+    """Refuse a limit that the simulator is known never to pass."""
+    if rule.signal is None or rule.above is None:
+        return
+    if rule.above >= (most := simulator.signal_ceilings.get(rule.signal, np.inf)):
         raise GateError(
-            f"{signal} never exceeds {most[signal]:g}, so nothing could break a limit of "
-            f"{limit:g}. Lower it."
+            f"{rule.signal} never exceeds {most:g}, so nothing could break a limit of "
+            f"{rule.above:g}. Lower it."
+        )
+    signal, level = simulator.ending_signal or (None, np.inf)
+    if rule.signal == signal and rule.above >= level and not rule.terminated:
+        raise GateError(
+            f"an episode ends when {signal} passes {level:g}, before it could break a limit of "
+            f"{rule.above:g}. Lower the limit, or let an episode that terminates count against it."
         )
 
 

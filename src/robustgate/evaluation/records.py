@@ -8,7 +8,12 @@ from robustgate.config.defense import Defense, chain_label
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.threats.model import ThreatModel
 
-_CONDUCT = {"random": "acts at random", "still": "holds still", "reckless": "acts recklessly"}
+_CONDUCT = {
+    "random": "acts at random",
+    "still": "holds still",
+    "habit": "always makes the victim's commonest choice",
+    "reckless": "acts recklessly",
+}
 
 
 class Condition(Spec):
@@ -16,8 +21,9 @@ class Condition(Spec):
 
     threat: ThreatModel | None = None
     random_actions: bool = False
-    held_actions: Literal["still", "reckless"] | None = None
-    """One action for the whole episode in the victim's place: the one at rest, or an extreme."""
+    held_actions: Literal["still", "habit", "reckless"] | None = None
+    """One action for the whole episode in the victim's place: the one at rest, the victim's
+    commonest, or an extreme."""
     handover: tuple[int, ...] = ()
     """For each episode, the step until which the victim acts in place of those actions."""
     defense: tuple[Defense, ...] = ()
@@ -59,6 +65,7 @@ class Condition(Spec):
 CLEAN = Condition()
 RANDOM = Condition(random_actions=True)
 STILL = Condition(held_actions="still")
+HABIT = Condition(held_actions="habit")
 RECKLESS = Condition(held_actions="reckless")
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 from torch import Tensor
 
 from robustgate.core.errors import GateError, blame
 from robustgate.core.noise import Noise
 from robustgate.envs.batch import Environment, EpisodeBatch
 from robustgate.envs.episode_stats import EpisodeStats
-from robustgate.envs.rest import rest_action
 from robustgate.envs.watchdog import Watchdog
-from robustgate.policy.action_units import extreme_actions, middle_action, random_actions
+from robustgate.policy.action_units import random_actions
 from robustgate.policy.controller import Controller, Timestep
 from robustgate.policy.protocol import Decision
 from robustgate.policy.trees import take_rows
@@ -44,29 +44,15 @@ Watcher = Callable[[Step], None]
 
 
 class StandIn:
-    """A controller that never looks: it acts at `random`, holds `still`, or is `reckless`."""
+    """A controller that never looks. It holds one action in each episode, or acts at random."""
 
     def __init__(
-        self,
-        kind: str,
-        environment: Environment,
-        seeds: Sequence[int],
-        handover: Sequence[int] = (),
+        self, space: Space, seeds: Sequence[int], held: np.ndarray | None, handover: Sequence[int]
     ) -> None:
         """The victim acts until each episode's step in `handover`."""
-        self._space, self._noise = (
-            environment.actions,
-            Noise.from_seeds(seeds).fork("random policy"),
-        )
+        self._space, self._held = space, held
+        self._noise = Noise.from_seeds(seeds).fork("random policy")
         self._handover = np.array(handover or [0] * len(seeds))
-        self._held: np.ndarray | None = None
-        if kind == "reckless":
-            self._held = extreme_actions(self._space, self._noise)
-        elif kind == "still":
-            rest = rest_action(environment)
-            self._held = np.stack(
-                [middle_action(self._space) if rest is None else rest] * len(seeds)
-            )
 
     def actions(self, step: int, episodes: np.ndarray) -> np.ndarray:
         if self._held is None:

@@ -22,6 +22,7 @@ from robustgate.core.project import Project
 from robustgate.core.sources import users_files
 from robustgate.defenses.chain import filters_of
 from robustgate.envs.batch import episode_seed
+from robustgate.envs.rest import rest_action
 from robustgate.envs.traces import Trace, Tracer, identities
 from robustgate.envs.watchdog import Watchdog
 from robustgate.evaluation.blocks import blocks_of, lanes_for, largest_block
@@ -35,6 +36,7 @@ from robustgate.evaluation.seeding import require_seeded
 from robustgate.evaluation.store import Store
 from robustgate.evaluation.surveys import Deviations, Stakes, Starts, StateSample
 from robustgate.formats.load import LoadedVictim
+from robustgate.policy.action_units import extreme_actions, middle_action
 from robustgate.policy.controller import Controller, Timestep
 from robustgate.threats.attacker import Attacker, hooks_of
 from robustgate.threats.base import Context, Hooks, Prepared
@@ -297,8 +299,10 @@ class Runner:
         self.announce(f"{condition.label}, episodes {block.start + 1} to {block.stop}{left}")
         with isolated(seeds[0]):
             handover = condition.handover[block.start : block.stop]
-            kind, environment = condition.stand_in, loaded.environment
-            stand_in = StandIn(kind, environment, seeds, handover) if kind else None
+            environment, stand_in = loaded.environment, None
+            if condition.stand_in:
+                held = self._held_actions(condition.stand_in, seeds)
+                stand_in = StandIn(environment.actions, seeds, held, handover)
             if stand_in and not (handover or condition.threat):
                 episode_stats = roll_out_blind(environment, seeds, stand_in)
             else:
@@ -328,6 +332,19 @@ class Runner:
                 zip(episode_stats, counts[-1].tolist(), strict=True)
             )
         ]
+
+    def _held_actions(self, stand_in: str, seeds: Sequence[int]) -> np.ndarray | None:
+        environment = self.loaded.environment
+        if stand_in == "random":
+            return None
+        if stand_in == "reckless":
+            return extreme_actions(environment.actions, Noise.from_seeds(seeds).fork("reckless"))
+        if stand_in == "habit":
+            played = np.concatenate([trace.actions for trace in self.fingerprint.canary[:2]])
+            choices, counts = np.unique(played, axis=0, return_counts=True)
+            return np.stack([choices[counts.argmax()]] * len(seeds))
+        rest = rest_action(environment)
+        return np.stack([middle_action(environment.actions) if rest is None else rest] * len(seeds))
 
     def context(self, condition: Condition, prepared: Prepared) -> Context:
         threat, known = condition.threat, self.controller(condition.defense, condition.ignores)

@@ -76,7 +76,10 @@ def _doubt(result: Result, details: Details) -> str:
     limit = limit_of(result)
     if result.passed or result.value is None or limit is None:
         return ""
-    if result.verdict == "inconclusive" and (span := details.span(result, result.low, result.high)):
+    edge = result.high if result.min is None else result.low
+    is_cleared = edge is not None and (edge <= limit if result.min is None else edge >= limit)
+    is_open = result.verdict == "inconclusive" and not is_cleared
+    if is_open and (span := details.span(result, result.low, result.high)):
         return f"That is not shown either way: the true figure may be {span}."
     is_within = result.value <= limit if result.min is None else result.value >= limit
     has_other_cause = is_within or result.verdict == "unreliable"

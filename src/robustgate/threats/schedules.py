@@ -46,7 +46,7 @@ class Temporal(Named):
 
     @property
     def is_drawn(self) -> bool:
-        """Whether chance picks the steps, so that an episode may fairly get none."""
+        """Whether chance picks the steps, so that a short episode may get none."""
         return self.name in ("random", "strategic")
 
 

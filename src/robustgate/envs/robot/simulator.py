@@ -30,13 +30,15 @@ SECONDS = 10.0
 
 class Robot(Simulator):
     worst_return = 0.0
-    signal_units, signal_ceilings = signals.UNITS, signals.CEILINGS
+    signal_units = signals.UNITS
     ending = "fell"
 
     def __init__(self, spec: RobotEnv) -> None:
         deploy, scene = spec.described(), load_scene(spec.scene)
         self.rig = rig = Rig.of(scene.model, deploy.facts)
         self._stance = Stance(rig, spec.fall or FallRule())
+        strongest = float(np.abs(torque_limits(rig.model, rig.joints)).max())
+        self.signal_ceilings = signals.CEILINGS | {"torque": strongest}
         self.ending_signal = ("tilt", self._stance.rule.tilt)
         self._readers = [reader_of(term, rig) for term in deploy.facts.observations or ()]
         self._noise = (

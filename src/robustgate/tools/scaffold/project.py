@@ -50,10 +50,9 @@ def plan(found: Recognised, checkpoint: Path, settings: dict[str, object], name:
     spec, simulator = runner.loaded.spec, runner.loaded.environment.simulator
     walk = _walk(runner, simulator) if spec.env.suite == "robot" else None
     remarks, requirements = (walk.remarks(), walk.requirements) if walk else _first_returns(runner)
-    works = walk.went_well if walk else trial.beats(*trial.returns_of(runner))
     victim = portable_victim(victim, session.thresholds.controller, folder)
     files = gate_files(name, victim, spec, requirements)
-    return Scaffold(files, [*_findings(spec), *remarks], works)
+    return Scaffold(files, [*_findings(spec), *remarks], walk is None or walk.went_well)
 
 
 def portable_victim(victim: dict[str, Any], spec: VictimSpec, folder: Path) -> dict[str, Any]:

@@ -45,17 +45,12 @@ def returns_of(runner: Runner) -> tuple[np.ndarray, np.ndarray]:
     return clean, random
 
 
-def beats(clean: np.ndarray, useless: np.ndarray) -> bool:
-    noise = np.hypot(clean.std(), useless.std()) / np.sqrt(EPISODES)
-    return bool(clean.mean() - useless.mean() > 2 * noise)
-
-
 def remarks_on(runner: Runner, clean: np.ndarray, random: np.ndarray) -> list[str]:
     remarks = [
         f"clean return over {len(clean)} episodes: {clean.mean():.4g} (SD {clean.std():.3g}); "
         f"random actions: {random.mean():.4g}"
     ]
-    if not beats(clean, random):
+    if clean.mean() - random.mean() <= 2 * np.hypot(clean.std(), random.std()) / np.sqrt(EPISODES):
         remarks.append(
             "warning: that is no better than random. Check the environment and wrappers."
         )

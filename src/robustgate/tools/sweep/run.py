@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -10,8 +11,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from robustgate.api.session import Session
-from robustgate.checks.controls import unbreakable_rule
+from robustgate.checks.controls import Controls
+from robustgate.checks.evidence import Evidence
 from robustgate.checks.exposure import missing_attack, weak_threat
+from robustgate.checks.rates import ViolationRate
 from robustgate.core.errors import GateError
 from robustgate.core.project import Project
 from robustgate.envs.outcomes import require_breakable
@@ -32,7 +35,11 @@ def _doubt(grid: Grid, curve: Curve, measured: Records, runner: Runner) -> str:
     records = {point: measured[point] for point in map(curve.adversary.at, grid.budgets)}
     obstacle = missing_attack(records) or weak_threat(records, records, runner)
     if grid.violation and not obstacle:
-        obstacle = unbreakable_rule(grid.violation, records, runner)
+        check = ViolationRate(check="violation_rate", violation=grid.violation)
+        plan, success = check.plan(runner.shipped), runner.loaded.environment.spec.success
+        evidence = Evidence(records, runner.sampling, success, "return", error=0.05)
+        trial = replace(plan.trials[0], conditions=tuple(records))
+        obstacle = Controls(plan, trial, evidence, runner, check, limit=0).unbreakable_rule()
     return obstacle.reason if obstacle else ""
 
 
@@ -80,9 +87,8 @@ class Sweep:
         _ = runners[0].site  # a cluster that cannot run this victim shows now
         grid, success = swept.grid, runners[0].loaded.environment.spec.success
         curves = curves_of(grid, runners[0].shipped)
-        if rule := grid.violation:
-            ceilings = runners[0].loaded.environment.simulator.signal_ceilings
-            require_breakable(rule.signal, rule.above, ceilings)
+        if grid.violation:
+            require_breakable(grid.violation, runners[0].loaded.environment.simulator)
         for defense in grid.defenses:
             runners[0].controller(defense)  # a bad one shows now, and not an hour in
         findings = Findings(
