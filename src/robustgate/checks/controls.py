@@ -196,7 +196,7 @@ class Controls:
                 Verdict.UNRELIABLE,
                 f"{opening}: its {metric} is {theirs.mean():.4g}, and the victim's clean one is "
                 f"{ours.mean():.4g}. With that as the floor, the value is only "
-                f"{number(interval and interval.value)}. {_OR_STATE_A_REASON}",
+                f"{number(interval.value if interval else None)}. {_OR_STATE_A_REASON}",
             )
         reason = (
             f"{opening}, and the victim is not clearly better at the task: its {metric} is "
