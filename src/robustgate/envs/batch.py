@@ -77,7 +77,9 @@ class EpisodeBatch:
     def __init__(
         self, environment: Environment, seeds: Sequence[int], watchdog: Watchdog | None = None
     ) -> None:
+        self.environment = environment
         self._spec, self._sensors = environment.spec, environment.sensors
+        self._last_seen: dict[int, np.ndarray] = {}
         self._culprit = f"the environment {self._spec.id} crashed"
         self.episode_stats = [EpisodeStats(seed) for seed in seeds]
         self._watchdog = watchdog or Watchdog(self._spec.step_timeout, self._spec.id)
@@ -120,12 +122,25 @@ class EpisodeBatch:
             seen = self._episodes.observe_through([self.rows[row] for row in rows], lenses)
             return self._sensors.flatten(seen)
 
-    def observe(self) -> np.ndarray:
+    def observe(self, reading: np.ndarray | None = None) -> np.ndarray:
+        """Return a flat row for each running episode.
+
+        Where `reading` is false, nothing is rendered, and the episode's last row is repeated.
+        """
+        if reading is None:
+            return self._read(self.rows)
+        wanted = zip(self.rows, reading, strict=True)
+        if fresh := [place for place, reads in wanted if reads or place not in self._last_seen]:
+            self._read(fresh)
+        return np.stack([self._last_seen[place] for place in self.rows])
+
+    def _read(self, places: list[int]) -> np.ndarray:
         with blame(self._culprit):
-            rows = self._sensors.flatten(self._episodes.observe(self.rows))
+            rows = self._sensors.flatten(self._episodes.observe(places))
         finite = np.isfinite(rows).all(axis=1)
         if not finite.all():
-            raise self._not_finite("observation", self.episode_stats[self.rows[finite.argmin()]])
+            raise self._not_finite("observation", self.episode_stats[places[finite.argmin()]])
+        self._last_seen.update(zip(places, rows, strict=True))
         return rows
 
     def states(self) -> list[np.ndarray | None]:
@@ -151,7 +166,7 @@ class EpisodeBatch:
                     break
         self._watchdog.feed()
         unended = set(rows)
-        going = [self._count(x, each) and x in unended for x, each in gained.items()]
+        going = [self._count(row, reward) and row in unended for row, reward in gained.items()]
         self.rows = list(compress(self.rows, going))
         return np.array(list(gained.values())), np.array(going)
 
