@@ -16,7 +16,7 @@ from robustgate.envs.settings import FrameStack
 from robustgate.policy.action_units import numbered
 from robustgate.policy.choices import is_discrete
 from robustgate.policy.planning import Planner
-from robustgate.policy.protocol import Decision, Recurrent
+from robustgate.policy.protocol import ActsInChunks, Decision, Recurrent
 from robustgate.policy.trees import map_tensors, take_rows
 
 
@@ -83,6 +83,10 @@ class Controller:
     def is_recurrent(self) -> bool:
         return isinstance(self.victim, Recurrent)
 
+    @cached_property
+    def declares_reading(self) -> bool:
+        return isinstance(self.victim, ActsInChunks)
+
     @property
     def is_discrete(self) -> bool:
         return is_discrete(self.actions)
@@ -102,6 +106,23 @@ class Controller:
             return Memory(state)
         # `torch.zeros(batch, size)` is the usual way to write one, and lies on the CPU.
         return Memory(map_tensors(lambda tensor: tensor.to(self.device), state))
+
+    def reads(self, memory: Memory) -> np.ndarray | None:
+        """Return which rows read their observation now, or None if all do at every step.
+
+        A frame stack or a defense keeps a history, and so takes in every observation.
+        """
+        if not self.declares_reading or self.frame_stack or self.filters:
+            return None
+        return self.victim.reads_observation(memory.state).cpu().numpy()
+
+    def step(self, rows: Tensor, memory: Memory, noise: Noise) -> tuple[Decision, Memory]:
+        """Return the decision on these observations, and the memory for the next step.
+
+        It is pure. Attacks call its parts: `perceive`, `choose` and `commit`.
+        """
+        decision, perceived = self.choose(self.perceive(rows, memory, noise), noise)
+        return decision, self.commit(perceived, decision.action)
 
     def filter(
         self, rows: Tensor, states: tuple[object, ...], noise: Noise

@@ -49,6 +49,14 @@ class Recurrent(Protocol):
 
 
 @runtime_checkable
+class ActsInChunks(Protocol):
+    """A recurrent victim that reads an observation, plans several actions and plays them out."""
+
+    def reads_observation(self, state: Any) -> Tensor:
+        """Return one bool an episode: whether `observe` will use the observation in this state."""
+
+
+@runtime_checkable
 class HasValue(Protocol):
     def value(self, belief: Any) -> Tensor:
         """One value an episode."""
