@@ -8,6 +8,7 @@ from robustgate import Gate
 from robustgate.envs.batch import Environment
 from robustgate.envs.settings import env_from
 from robustgate.evaluation.rollout import roll_out
+from tests.inside import runner_of
 
 LEGS = {"fl": "0.2 0.2", "fr": "0.2 -0.2", "rl": "-0.2 0.2", "rr": "-0.2 -0.2"}
 BODIES = "".join(
@@ -94,7 +95,7 @@ def published(name, external, **env):
 
 def first_episode(written):
     """Its steps, what the network was given at each, and its record."""
-    runner, steps, inputs = Gate(written, episodes=2)._session.runner, [], []
+    runner, steps, inputs = runner_of(Gate(written, episodes=2)), [], []
     policy, environment = runner.shipped.victim, runner.loaded.environment
     observe = policy.observe
     policy.observe = lambda seen, *rest: inputs.append(seen[0]) or observe(seen, *rest)

@@ -18,6 +18,7 @@ from robustgate.threats.bounded import OBJECTIVES
 from robustgate.threats.schedules import SCHEDULES
 from robustgate.tools.scaffold import trial
 from robustgate.tools.scaffold.recognition import living_id
+from tests.inside import runner_of
 from tests.project import ROOT
 from tests.toys import linear, toy
 
@@ -151,7 +152,7 @@ def test_init_has_an_option_for_what_it_advises(empty, capsys):
         command += shlex.split(capsys.readouterr().err.partition("With init, that is:")[2])[:2]
         assert command[-2:] == ["--set", key]
     assert main(command) == 0
-    spec = Gate("fixtures/arm/victim.yaml")._session.runner.loaded.spec
+    spec = runner_of(Gate("fixtures/arm/victim.yaml")).loaded.spec
     assert (spec.normalize, spec.env.kwargs) == (empty.folder / "obs_rms.json", {"length": 3})
 
 

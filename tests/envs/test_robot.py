@@ -9,6 +9,7 @@ import yaml
 from robustgate import Gate, GateError
 from robustgate.envs.batch import EpisodeBatch
 from robustgate.envs.settings import env_from
+from tests.inside import runner_of
 from tests.robots import (
     DEPLOY,
     MOTORS,
@@ -187,7 +188,7 @@ def test_a_changed_include_changes_the_hash(tmp_path):
     def hashed(mass):
         (tmp_path / "robot.xml").write_text(SCENE.replace('mass="3"', f'mass="{mass}"'))
         env = stool(tmp_path, '<mujoco><include file="robot.xml"/></mujoco>')
-        return Gate(victim(env))._session.runner.loaded.hashes["env"]
+        return runner_of(Gate(victim(env))).loaded.hashes["env"]
 
     assert hashed(3) == hashed(3) != hashed(3.001)
 

@@ -13,6 +13,7 @@ from robustgate.core import sources
 from robustgate.core.project import Project
 from robustgate.evaluation import fingerprint
 from robustgate.evaluation.store import FolderStore, prune
+from tests.inside import runner_of
 from tests.toys import REASON, toy
 
 CHECK = {
@@ -105,7 +106,7 @@ def test_changing_any_one_input_misses(project):
 
 
 def test_libraries_our_own_code_and_the_device_are_in_the_key(tmp_path, monkeypatch):
-    runner = Gate(toy(), device="cpu")._session.runner
+    runner = runner_of(Gate(toy(), device="cpu"))
 
     def key():
         fingerprint.software.cache_clear()

@@ -21,6 +21,7 @@ from robustgate.envs import gl
 from robustgate.formats.exported.portable import free_program, read_script
 from robustgate.policy.trees import map_tensors, prepare_modules
 from tests.formats.anywhere import loaded, victim
+from tests.inside import runner_of
 from tests.project import ROOT
 from tests.toys import WEIGHTS, toy
 
@@ -107,7 +108,7 @@ def test_an_rnn_that_cudnn_will_not_differentiate_is_attacked_all_the_same():
 
 
 def test_a_first_state_is_moved_to_the_victims_device():
-    controller = Gate(toy(f"{__file__}:Remembering"), device="cpu")._session.runner.shipped
+    controller = runner_of(Gate(toy(f"{__file__}:Remembering"), device="cpu")).shipped
     state = replace(controller, device=torch.device("meta")).initial_memory(2).state
     assert [each.is_meta for each in state] == [True, True]
 

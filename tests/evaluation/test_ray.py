@@ -13,6 +13,7 @@ from robustgate import Gate, GateError
 from robustgate.cli.main import main
 from robustgate.evaluation.cluster import connection, shipment, twin
 from robustgate.evaluation.cluster.connection import starting_privately
+from tests.inside import runner_of
 from tests.project import ROOT
 from tests.swing import swing
 from tests.toys import toy
@@ -298,6 +299,6 @@ def test_an_unreachable_cluster_is_an_error_within_30_seconds(project, listens):
 def test_a_worker_with_another_library_or_other_weights_is_refused():
     with pytest.raises(GateError, match=r"this machine 1\.0"):
         twin.require_same_libraries(twin.libraries() | {"torch": "1.0"})
-    ours, theirs = (Gate(toy() | {"kwargs": {"gain": gain}})._session.runner for gain in (1, 2))
+    ours, theirs = (runner_of(Gate(toy() | {"kwargs": {"gain": gain}})) for gain in (1, 2))
     with pytest.raises(GateError, match="other weights"):
         twin.Reference.of(ours).require_of(theirs)

@@ -5,6 +5,7 @@ import torch
 
 from robustgate import Decision, Gate, Noise
 from robustgate.evaluation.records import CLEAN
+from tests.inside import runner_of
 from tests.project import ROOT
 from tests.threats.watching import watch
 from tests.toys import Valued, toy
@@ -23,7 +24,7 @@ def test_a_recurrent_state_advances_once_a_step_under_pgd():
 
 
 def test_one_victim_call_a_step_for_the_whole_batch(monkeypatch):
-    runner, batches = Gate(toy("Valued", length=5))._session.runner, []
+    runner, batches = runner_of(Gate(toy("Valued", length=5))), []
     monkeypatch.setattr(Valued, "observe", lambda _, x, *__: batches.append(len(x)) or x)
     runner.watch(CLEAN, range(16))
     assert batches == [16] * 5
@@ -45,7 +46,7 @@ def test_the_lockstep_batch_equals_gymnasiums_own_loop():
 
 
 def test_a_large_seed_reaches_the_environment_wrapped_around(tmp_path):
-    runner = Gate(toy(marker=str(tmp_path / "seeds")), seed=300_000)._session.runner
+    runner = runner_of(Gate(toy(marker=str(tmp_path / "seeds")), seed=300_000))
     runner.watch(CLEAN, range(2))
     assert (tmp_path / "seeds").read_text().split()[-2:] == ["854616352", "854616353"]
 

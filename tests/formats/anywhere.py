@@ -8,6 +8,7 @@ from gymnasium import spaces
 from robustgate import Gate
 from robustgate.formats.load import load_victim
 from robustgate.formats.reading import read_any_victim
+from tests.inside import runner_of
 from tests.threats.watching import watch
 
 IMAGE = spaces.Box(0, 255, (8, 8, 3), np.uint8)
@@ -74,7 +75,7 @@ def assert_plays_as(spec, policy, begin=lambda: None):
 
 def loaded(spec, candidate=None):
     if candidate is None:
-        return Gate(spec, device="cpu")._session.runner.loaded
+        return runner_of(Gate(spec, device="cpu")).loaded
     return load_victim(read_any_victim(spec)[0].with_checkpoint(candidate), torch.device("cpu"))
 
 

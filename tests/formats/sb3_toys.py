@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from robustgate import Gate
 from robustgate.policy.choices import sizes_of
+from tests.inside import runner_of
 
 VECTOR = spaces.Box(-2, 4, (3,))
 SEES = {
@@ -118,7 +119,7 @@ def our_return(victim):
 
 
 def subject_of(victim):
-    return Gate(victim, device="cpu")._session.runner.loaded
+    return runner_of(Gate(victim, device="cpu")).loaded
 
 
 def write_settings(path, **settings):

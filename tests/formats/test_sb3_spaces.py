@@ -19,6 +19,7 @@ from tests.formats.sb3_toys import (
     their_return,
     vectorised,
 )
+from tests.inside import runner_of
 from tests.threats.watching import watch
 
 
@@ -151,7 +152,7 @@ def test_permitted_actions_are_uniform_over_those_allowed(saved):
 @pytest.mark.parametrize("acts", ["bits", "many"])
 def test_a_log_holds_actions_with_several_axes(saved, tmp_path, acts):
     victim, _, env = saved(sees="mixed", acts=acts)
-    record(Gate(victim, device="cpu")._session.runner, 2, tmp_path / "log.npz")
+    record(runner_of(Gate(victim, device="cpu")), 2, tmp_path / "log.npz")
     log = OwnLog(tmp_path / "log.npz")
     assert (type(log.actions), log.actions.shape) == (
         type(env.action_space),

@@ -14,6 +14,7 @@ from robustgate.cli.main import main
 from robustgate.envs.batch import Environment
 from robustgate.tools.ranking.margins import Margin, is_clearly_behind
 from tests import toys
+from tests.inside import session_of
 from tests.toys import toy
 
 RETURN = {"check": "clean_return", "min": 6}
@@ -66,8 +67,8 @@ def test_it_finds_the_best_of_ten_at_under_half_the_cost_of_gating_each(rank, mo
     ranking_cost, gated = len(steps), {}
     for name in files:
         gate = Gate(victim(f"run/{name}"), requirements=[RETURN, ATTACKED], **SAMPLING)
-        gate._session.begin_test(is_stock=True, has_fixtures=False)  # as pytest runs it
-        gated[name] = {gate._session.judge(x).verdict for x in gate._session.thresholds.cases}
+        session_of(gate).begin_test(is_stock=True, has_fixtures=False)  # as pytest runs it
+        gated[name] = {session_of(gate).judge(x).verdict for x in session_of(gate).thresholds.cases}
     assert ranking_cost < (len(steps) - ranking_cost) / 2
     best, *others = rows.values()
     assert (status, best["step"], best["place"], best["verdict"]) == (0, "700", "best", "pass")

@@ -15,15 +15,14 @@ from robustgate.threats.base import Context
 from robustgate.threats.bounded import OBJECTIVES
 from robustgate.threats.model import threat_from
 from robustgate.threats.schedules import Schedule, Temporal
+from tests.inside import runner_of
 from tests.project import ROOT
 
 META = torch.device("meta")
 
 
 def on_meta(name):
-    controller = Gate(
-        ROOT / "fixtures" / name / "victim.yaml", device="cpu"
-    )._session.runner.shipped
+    controller = runner_of(Gate(ROOT / "fixtures" / name / "victim.yaml", device="cpu")).shipped
     smoothing = Smoothing(Defense(name="median_smoothing"))
     controller = replace(
         controller, victim=controller.victim.to(META), device=META, filters=(smoothing,)
@@ -82,7 +81,7 @@ def test_a_whole_attacked_step_reads_nothing_back(victims):
 @pytest.mark.cuda
 def test_an_attacked_step_never_waits_for_the_gpu():
     gate = Gate(ROOT / "fixtures/reacher_robust/victim.yaml", device="cuda", episodes=8)
-    controller, rows = gate._session.runner.shipped, gate._session.runner.loaded.examples
+    controller, rows = runner_of(gate).shipped, runner_of(gate).loaded.examples
     noise = Noise.from_seeds([0, 1], controller.device)
     timestep = Timestep(0, np.arange(2), rows, controller.initial_memory(2), (), noise)
     step = attack_one_step(controller, timestep)

@@ -19,12 +19,13 @@ from robustgate.policy.trees import prepare_modules
 from robustgate.threats.dense import DenseLoss, DenseNetwork
 from robustgate.threats.gradient import Fgsm
 from robustgate.threats.losses import loss_at
+from tests.inside import runner_of
 from tests.project import ROOT
 from tests.toys import toy
 
 
-def runner_of(name):
-    return Gate(ROOT / "fixtures" / name / "victim.yaml", device="cpu")._session.runner
+def reference_runner(name):
+    return runner_of(Gate(ROOT / "fixtures" / name / "victim.yaml", device="cpu"))
 
 
 @pytest.mark.parametrize("normalised", [False, True])
@@ -33,7 +34,7 @@ def runner_of(name):
     [("lander_ppo", "policy"), ("lander_dqn", "policy"), ("lander_dqn", "critic")],
 )
 def test_the_written_out_gradient_is_autograds(name, objective, normalised):
-    controller, noise = runner_of(name).shipped, Noise.from_seeds(range(50))
+    controller, noise = reference_runner(name).shipped, Noise.from_seeds(range(50))
     if normalised:
         statistics = Normaliser(np.linspace(-0.2, 0.2, 8), np.linspace(0.3, 2, 8), limit=1.0)
         controller.victim.inputs.parts[0].normaliser = statistics
@@ -47,9 +48,9 @@ def test_the_written_out_gradient_is_autograds(name, objective, normalised):
 
 
 def test_only_a_bare_dense_network_takes_that_path():
-    shipped = runner_of("lander_ppo").shipped
+    shipped = reference_runner("lander_ppo").shipped
     assert DenseNetwork.behind(replace(shipped, filters=(object(),))) is None
-    assert DenseNetwork.behind(runner_of("lander_sac").shipped) is None
+    assert DenseNetwork.behind(reference_runner("lander_sac").shipped) is None
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_a_first_convolution_keeps_its_output_and_its_gradient(kernel, stride, p
     ],
 )
 def test_two_lanes_give_the_episodes_of_one(monkeypatch, threat):
-    runner, steps = Gate(toy(length=0), device="cpu")._session.runner, []
+    runner, steps = runner_of(Gate(toy(length=0), device="cpu")), []
     one = runner.watch(Condition(threat=threat), range(7))
     monkeypatch.setattr(running, "lanes_for", lambda *_: 2)
     two = runner.watch(Condition(threat=threat), range(7), lambda x: steps.append(x.timestep))
@@ -87,12 +88,12 @@ def test_two_lanes_give_the_episodes_of_one(monkeypatch, threat):
 
 
 def test_blocks_shrink_to_fit_a_gpus_memory_or_the_victims_own_limit():
-    loaded = runner_of("reacher_plain").loaded
+    loaded = reference_runner("reacher_plain").loaded
     size = bytes_an_episode(loaded)
     assert 4 * (64 * 64 * 3 + 32 * 16 * 16) < size < 10**6  # a frame and its first feature map
     memories = [2**34, 16 * 9 * size, 1]
     assert [largest_block(loaded, memory) for memory in memories] == [32, 8, 1]
-    assert max(map(len, Gate(toy() | {"max_batch": 5})._session.runner.blocks)) == 5
+    assert max(map(len, runner_of(Gate(toy() | {"max_batch": 5})).blocks)) == 5
 
 
 def test_running_out_of_memory_names_the_cure():
@@ -101,7 +102,7 @@ def test_running_out_of_memory_names_the_cure():
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    _ = gate._session.runner.site
+    _ = runner_of(gate).site
     gate.victim.observe = exhausted
     with pytest.raises(GateError, match="max_batch"):
         gate.clean_return().require(min=0)
@@ -120,7 +121,7 @@ def test_a_recalled_opening_is_not_searched_again_and_changes_nothing(order, mon
         runner.watch(Condition(threat=threat), range(2), steps.append)
         return torch.stack([each.received for each in steps]), len(searches)
 
-    runner = Gate(victim, device="cpu", episodes=2)._session.runner
+    runner = runner_of(Gate(victim, device="cpu", episodes=2))
     fresh, count = received(runner.on(runner.loaded, runner.sampling), order[1])
     received(runner, order[0])
     recalled, fewer = received(runner, order[1])

@@ -13,6 +13,7 @@ from robustgate.cli.main import main
 from robustgate.evaluation.replay import replay
 from robustgate.threats.model import threat_from
 from tests.bodies import GRAVITY, MASS, STEP, body
+from tests.inside import runner_of
 from tests.test_docs import blocks
 from tests.threats.watching import watch
 from tests.toys import REASON, toy
@@ -314,13 +315,13 @@ def test_the_worst_episode_is_replayed_with_its_faults():
     gate = Gate(body(action=0, limit=1), episodes=4)
     fault = {"name": "push", "after": {"payload": {"severity": 1, "body": "cart"}}}
     worst = gate.retention(fault=fault, severity=2).measure().details["worst_episode"]
-    replayed = replay(gate._session.runner, json.loads(json.dumps(worst)))
+    replayed = replay(runner_of(gate), json.loads(json.dumps(worst)))
     assert replayed.attacked.total == worst["return"] < replayed.clean.total == 20
 
 
 def test_the_members_of_auto_all_act_under_its_fault():
     auto = threat_from({"name": "auto", "after": {"stuck_action": 0.1}})
-    members = auto.variants("worst", Gate(toy())._session.runner.shipped)
+    members = auto.variants("worst", runner_of(Gate(toy())).shipped)
     assert all(each.after == auto.after for each, _ in members)
 
 

@@ -14,6 +14,7 @@ from robustgate.envs.settings import env_from
 from robustgate.evaluation.records import CLEAN, Condition
 from robustgate.threats.faults.mechanics import add_mass
 from tests.bodies import mujoco
+from tests.inside import runner_of
 
 PICTURE = {"id": "dmc/cartpole-swingup", "pixels": {"profile": "cheap", "size": 32}}
 
@@ -21,7 +22,7 @@ PICTURE = {"id": "dmc/cartpole-swingup", "pixels": {"profile": "cheap", "size": 
 def runner_in(env, inputs, outputs):
     kwargs = {"inputs": inputs, "outputs": outputs, "action": 0.5}
     victim = {"format": "python", "factory": "tests.bodies:constant", "kwargs": kwargs}
-    return Gate(victim | {"env": {"max_steps": 8, **env}}, device="cpu")._session.runner
+    return runner_of(Gate(victim | {"env": {"max_steps": 8, **env}}, device="cpu"))
 
 
 def seen(runner, fault=None, severity=0, block=range(2), temporal="full"):
@@ -135,7 +136,7 @@ class Glance:
 @pytest.mark.parametrize("fault", ["camera_shift", "lighting"])
 def test_a_camera_fault_is_in_the_first_picture_and_under_a_corruption(fault):
     victim = {"format": "python", "factory": f"{__name__}:Glance"}
-    runner = Gate(victim | {"env": PICTURE | {"max_steps": 2}}, device="cpu")._session.runner
+    runner = runner_of(Gate(victim | {"env": PICTURE | {"max_steps": 2}}, device="cpu"))
     severity = 0.5 if fault == "lighting" else 18
     clean, alone = seen(runner)[0], seen(runner, fault, severity)[0]
     assert (alone != clean).any(1).all()

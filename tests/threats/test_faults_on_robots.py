@@ -5,6 +5,7 @@ import pytest
 
 from robustgate import Gate
 from robustgate.evaluation.records import Condition
+from tests.inside import runner_of
 from tests.robots import SCENE, published, stool, victim
 from tests.threats.watching import watch
 
@@ -19,7 +20,7 @@ LEVELS = {
 
 @pytest.mark.parametrize("name", LEVELS)
 def test_a_published_robot_breaks_where_it_is_known_to(external, name):
-    runner = Gate(published(name, external, deterministic=True), episodes=2)._session.runner
+    runner = runner_of(Gate(published(name, external, deterministic=True), episodes=2))
 
     def falls(fault, severity):
         threat = {"attack": fault, "objective": None, "temporal": "full", "budget": severity}
@@ -56,7 +57,7 @@ def test_sensors_in_the_worlds_frame_feel_a_slope(tmp_path):
 
 
 def test_a_go1_that_drags_a_knee_after_a_shove_has_not_fallen(external):
-    runner = Gate(published("go1", external, seconds=3), episodes=2)._session.runner
+    runner = runner_of(Gate(published("go1", external, seconds=3), episodes=2))
     threat = {"attack": {"name": "push", "at": 1}, "objective": None, "temporal": "full"}
     records = runner.watch(Condition(threat=threat | {"budget": 3.5}), range(4))
     assert not any(record.terminated for record in records)

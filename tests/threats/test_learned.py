@@ -17,6 +17,7 @@ from robustgate.threats.learned import audit
 from robustgate.threats.learned.ppo import Experience, advantages
 from robustgate.threats.learned.state import DISCOUNT
 from robustgate.threats.learned.training import FIRST_TRAINED
+from tests.inside import runner_of
 from tests.swing import canceller, most_harm, swing
 from tests.toys import REASON, toy
 
@@ -119,7 +120,7 @@ def test_it_keeps_to_its_budget_mask_and_schedule(victim, norm):
     attack = {"name": "learned", "train_steps": 300, "norm": norm, "mask": [0]}
     threat = {"attack": attack, "objective": None, "temporal": "sparse", "budget": 0.1, "goal": {}}
     steps = []
-    gate_on(victim)._session.runner.watch(Condition(threat=threat), range(4), steps.append)
+    runner_of(gate_on(victim)).watch(Condition(threat=threat), range(4), steps.append)
     for step in steps:
         moved = step.received - step.timestep.clean
         size = moved.norm(torch.inf if norm == "linf" else 2, dim=1)
@@ -175,7 +176,7 @@ def trained():
     gate = gate_on(swing())
     result = gate.retention(attack=SHORT, budget=0.1, reason=REASON).require(min=0.3)
     assert "The default of 400,000 may find more" in " ".join(result.notes)
-    return gate._session.runner, result.details["worst_episode"]
+    return runner_of(gate), result.details["worst_episode"]
 
 
 def audited(trained, change):
@@ -205,7 +206,7 @@ def test_the_audit_sees_one_that_greed_outdoes(trained):
 
 
 def test_a_result_replays_without_training_and_refuses_a_damaged_director(trained, monkeypatch):
-    episode, runner = trained[1], gate_on(swing())._session.runner
+    episode, runner = trained[1], runner_of(gate_on(swing()))
     monkeypatch.setattr(RunnerLab, "fit", None)
     assert replay(runner, episode).attacked.total == episode["return"]
     damaged = episode["prepared"] | {"director": base64.b64encode(b"1234").decode()}

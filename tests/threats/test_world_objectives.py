@@ -4,6 +4,7 @@ import torch
 
 from robustgate import Gate, Noise
 from robustgate.threats.losses import loss_at
+from tests.inside import runner_of
 from tests.project import ROOT
 from tests.threats.watching import watch
 from tests.toys import WEIGHTS, toy
@@ -38,7 +39,7 @@ def test_distances_reach_a_corner(attack, objective):
 )
 def test_sampled_latents_share_their_noise(objective, loss):
     victim = toy("LinearWorld", victim={"spread": 3.0})
-    controller = Gate(victim, device="cpu")._session.runner.loaded.controller
+    controller = runner_of(Gate(victim, device="cpu")).loaded.controller
     timestep = watch(victim).steps[0].timestep
     at = loss_at(timestep, controller, objective, horizon=3)
     assert not at(timestep.clean).any()

@@ -7,6 +7,7 @@ import numpy as np
 from robustgate import Gate
 from robustgate.evaluation.records import Condition
 from robustgate.threats.model import threat_from
+from tests.inside import runner_of
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Watched:
 
 
 def watch(victim, attack=None, budget=0.0, objective="policy", temporal="full", episodes=4, **more):
-    runner, steps = Gate(victim, episodes=episodes, device="cpu")._session.runner, []
+    runner, steps = runner_of(Gate(victim, episodes=episodes, device="cpu")), []
     threat = None
     if attack:
         objective = objective if threat_from(attack).has_objective else None
