@@ -24,9 +24,13 @@ class Camera:
         self._model, self._pixels, self._options = model, pixels, options
         self._view = mujoco.MjvCamera()
         self._view.type = mujoco.mjtCamera.mjCAMERA_FIXED
-        self._view.fixedcamid = _camera_id(model, _given(pixels.camera, default))
+        chosen = default if pixels.camera is None else pixels.camera
+        if isinstance(chosen, tuple):
+            self._ids = {f"{IMAGE_KEY}.{name}": _camera_id(model, name) for name in chosen}
+        else:
+            self._ids = {IMAGE_KEY: _camera_id(model, chosen)}
         if pixels.camera_position:
-            model.cam_pos[self._view.fixedcamid] = pixels.camera_position
+            model.cam_pos[list(self._ids.values())] = pixels.camera_position
         height, width = pixels.size
         model.vis.global_.offwidth, model.vis.global_.offheight = width, height
         self._viewport = mujoco.MjrRect(0, 0, width, height)
@@ -38,13 +42,21 @@ class Camera:
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
         # Registered anew so that at exit it runs before MuJoCo's hook, which closes the display.
         atexit.register(weakref.finalize(self, _release, self._gl, self._context))
-        self.space = spaces.Box(0, 255, (height, width, 3), np.uint8)
+        self.spaces = {key: spaces.Box(0, 255, (height, width, 3), np.uint8) for key in self._ids}
 
-    def draw(self, data: Any, lens: Lens | None = None, *, new_terrain: bool = False) -> np.ndarray:
-        """The frame, top row first."""
-        self._gl.make_current()
+    def observe(
+        self, data: Any, lens: Lens | None = None, *, new_terrain: bool = False
+    ) -> dict[str, np.ndarray]:
+        """Return the frame of each camera, by its observation key."""
         for terrain in range(self._model.nhfield if new_terrain else 0):
+            self._gl.make_current()
             mujoco.mjr_uploadHField(self._model, self._context, terrain)
+        return {key: self.draw(data, lens, key) for key in self._ids}
+
+    def draw(self, data: Any, lens: Lens | None = None, key: str = IMAGE_KEY) -> np.ndarray:
+        """Return one camera's frame, top row first."""
+        self._gl.make_current()
+        self._view.fixedcamid = self._ids[key]
         everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(
             self._model, data, self._options, None, self._view, everything, self._scene
@@ -53,7 +65,7 @@ class Camera:
             _relight(self._scene, lens.light)
         if lens and lens.turn:
             _turn(self._scene, self._model, self._subject(data), lens)
-        frame = np.zeros(self.space.shape, np.uint8)
+        frame = np.zeros(self.spaces[key].shape, np.uint8)
         mujoco.mjr_render(self._viewport, self._scene, self._context)
         mujoco.mjr_readPixels(frame, None, self._viewport, self._context)
         if not (lens or frame.any()):
@@ -84,16 +96,12 @@ def _turn(scene: Any, model: Any, subject: np.ndarray, lens: Lens) -> None:
     pivot = eye.pos + eye.forward * max((subject - eye.pos) @ eye.forward, 0)
     way = np.cos(lens.towards) * np.cross(eye.forward, eye.up) + np.sin(lens.towards) * eye.up
     turn = Rotation.from_rotvec(lens.turn * np.cross(way, eye.forward)).apply
-    for each in scene.camera:
-        each.pos = pivot + turn(each.pos - pivot)
-        each.forward, each.up = turn(each.forward), turn(each.up)
+    for camera in scene.camera:
+        camera.pos = pivot + turn(camera.pos - pivot)
+        camera.forward, camera.up = turn(camera.forward), turn(camera.up)
     if model.vis.headlight.active:
         light = scene.lights[0]
         light.pos, light.dir = pivot + turn(light.pos - pivot), turn(light.dir)
-
-
-def _given(value: int | str | None, default: int | str) -> int | str:
-    return default if value is None else value
 
 
 def _camera_id(model: Any, camera: int | str) -> int:

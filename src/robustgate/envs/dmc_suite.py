@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from robustgate.core.errors import GateError, unknown
-from robustgate.envs.camera import IMAGE_KEY, Camera
+from robustgate.envs.camera import Camera
 from robustgate.envs.delay_line import DelayLine
 from robustgate.envs.gl import import_simulator
 from robustgate.envs.lens import Lens
@@ -91,7 +91,7 @@ class DmcEpisode:
         self._task.model.apply(self._edits)
         data, terrain = self.env.physics.data.ptr, "hfield_data" in self._edits
         state = self._state if self._task.observes_state else {}
-        return {**state, IMAGE_KEY: self._task.camera.draw(data, lens, new_terrain=terrain)}
+        return {**state, **self._task.camera.observe(data, lens, new_terrain=terrain)}
 
     @property
     def state(self) -> np.ndarray:
@@ -136,7 +136,7 @@ class DmcTask(OneCopyEach):
             (key, spaces.Box(-np.inf, np.inf, array.shape or (1,))) for key, array in state.items()
         ]
         if self.camera:
-            boxes.append((IMAGE_KEY, self.camera.space))
+            boxes += self.camera.spaces.items()
         self.observation_space = spaces.Dict(boxes)  # from a list, which keeps the emitted order
         bounds = self.template.action_spec()
         self.action_space = spaces.Box(bounds.minimum, bounds.maximum, dtype=np.float64)

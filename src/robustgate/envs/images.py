@@ -25,8 +25,7 @@ def map_images(operation: ImageOperation, rows: Tensor, sensors: Sensors) -> Ten
     def mapped(sensor: Sensor) -> Tensor:
         if not sensor.is_image:
             return rows[:, sensor.span]
-        planes = operation(sensor.planes_of(rows))
-        return (planes.permute(0, 2, 3, 1) if sensor.channels_last else planes).flatten(1)
+        return sensor.flat(operation(sensor.planes_of(rows)))
 
     return torch.cat([mapped(sensor) for sensor in sensors.parts], 1)
 

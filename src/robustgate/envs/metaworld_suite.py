@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from robustgate.core.errors import GateError, unknown
-from robustgate.envs.camera import IMAGE_KEY, Camera
+from robustgate.envs.camera import Camera
 from robustgate.envs.delay_line import DelayLine, laid_in
 from robustgate.envs.gl import import_simulator
 from robustgate.envs.gymnasium_physics import require_stable
@@ -49,7 +49,7 @@ class MetaWorldEpisode:
         if self._task.camera is None:
             return {STATE_KEY: self.state}
         self._task.model.apply(self._edits)
-        return {STATE_KEY: self.state, IMAGE_KEY: self._task.camera.draw(self.env.data, lens)}
+        return {STATE_KEY: self.state, **self._task.camera.observe(self.env.data, lens)}
 
     def close(self) -> None:
         del self.env
@@ -78,7 +78,7 @@ class MetaWorldTask(OneCopyEach):
             state = self.build().sawyer_observation_space
         boxes: list[tuple[str, Space]] = [(STATE_KEY, state)] if spec.observes_state else []
         if self.camera:
-            boxes.append((IMAGE_KEY, self.camera.space))
+            boxes += self.camera.spaces.items()
         self.observation_space, self.action_space = spaces.Dict(boxes), template.action_space
 
     def build(self) -> Any:

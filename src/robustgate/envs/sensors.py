@@ -2,13 +2,16 @@
 
 Attacks and defenses work on flat vectors, so one implementation serves arrays, images and
 dicts of both. Pixels are scaled to [0, 1]; everything else keeps the sensor's own units, and
-a category its own number.
+a category its own number. A nested key is joined with dots, as in `pixels.top`. Text travels as
+the code points of its characters, in a part that is not sensed.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import getitem
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,6 +31,10 @@ class Unsensed(spaces.Box):
     """What a controller knows without a sensor, such as its command."""
 
 
+class Texts(list[str]):
+    """A text observation as the victim gets it: one string for each row."""
+
+
 @dataclass(frozen=True, eq=False)
 class Sensor:
     """One array of an observation. `key` is None where the observation is a single array."""
@@ -43,7 +50,15 @@ class Sensor:
     is_mask: bool = False
     """The actions that are allowed now. It is not sensed, so no threat or defense touches it."""
     is_given: bool = False
-    """`Unsensed`, and left alone in the same way."""
+    """`Unsensed` or text, and left alone in the same way."""
+    is_text: bool = False
+    path: tuple[str, ...] = ()
+    """The keys that lead to it in the environment's own observation."""
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether a frame stack keeps its past. Of a mask or a text, only the newest is given."""
+        return not (self.is_mask or self.is_text)
 
     @property
     def channels_last(self) -> bool:
@@ -56,13 +71,48 @@ class Sensor:
         return -3 if self.is_image and len(self.shape) >= 3 and not self.channels_last else -1
 
     def planes_of(self, rows: "Tensor") -> "Tensor":
-        """A view of this sensor's images in flat rows, as (batch, channel, height, width)."""
-        images = rows[:, self.span].unflatten(1, (-1, *self.shape[-2:]))
-        return images.permute(0, 3, 1, 2) if self.channels_last else images
+        """Return this sensor's images in flat rows, as (batch, channel, height, width).
+
+        The frames of a leading axis become more channels, oldest first. It may be a copy, so
+        write through `flat`.
+        """
+        if not self.channels_last:
+            return rows[:, self.span].unflatten(1, (-1, *self.shape[-2:]))
+        if len(self.shape) == 3:  # a view that keeps the strides, which choose torch's kernels
+            return rows[:, self.span].unflatten(1, self.shape).permute(0, 3, 1, 2)
+        return rows[:, self.span].unflatten(1, (-1, *self.shape[-3:])).movedim(4, 2).flatten(1, 2)
+
+    def flat(self, planes: "Tensor") -> "Tensor":
+        """The inverse of `planes_of`: return what belongs in `rows[:, span]`."""
+        if self.channels_last:
+            planes = planes.unflatten(1, (-1, self.shape[-1])).movedim(2, 4)
+        return planes.flatten(1)
+
+    def encode(self, observations: Sequence[Any]) -> np.ndarray:
+        values = observations
+        if self.path:
+            values = [reduce(getitem, self.path, observation) for observation in observations]
+        if not self.is_text:
+            return np.asarray(values).reshape(len(values), self.low.size)
+        codes = np.zeros((len(values), self.low.size), np.float32)
+        for row, text in zip(codes, values, strict=True):
+            if not isinstance(text, str) or len(text) > len(row):
+                raise GateError(
+                    f"the environment declares {self.key} as Text({len(row)}), so it must give a "
+                    f"string of at most {len(row)} characters, and it gave {text!r:.80}"
+                )
+            row[: len(text)] = [ord(character) + 1 for character in text]  # 0 is padding
+        return codes
+
+    def decode(self, rows: Any) -> Any:
+        if not self.is_text:
+            return rows[:, self.span].reshape(-1, *self.shape)
+        codes = rows[:, self.span].round().clip(0, sys.maxunicode + 1).tolist()
+        return Texts("".join(chr(int(code) - 1) for code in row if code > 0) for row in codes)
 
     def stacked_shape(self, frames: int) -> tuple[int, ...]:
         shape = list(self.shape or (1,))
-        shape[self.stacking_axis] *= 1 if self.is_mask else frames
+        shape[self.stacking_axis] *= frames if self.is_stacked else 1
         return tuple(shape)
 
 
@@ -100,7 +150,7 @@ class Sensors:
     @cached_property
     def is_sensed(self) -> np.ndarray:
         return np.concatenate(
-            [np.full(x.low.size, not (x.is_mask or x.is_given)) for x in self.parts]
+            [np.full(part.low.size, not (part.is_mask or part.is_given)) for part in self.parts]
         )
 
     @cached_property
@@ -133,8 +183,7 @@ class Sensors:
             return observations.astype(np.float32)
         rows = np.empty((len(observations), self.size), np.float32)
         for part in self.parts:
-            arrays = observations if part.key is None else [each[part.key] for each in observations]
-            rows[:, part.span] = np.asarray(arrays).reshape(len(rows), part.low.size)
+            rows[:, part.span] = part.encode(observations)
             if part.is_image:
                 rows[:, part.span] /= PIXEL_LEVELS
         for part in self.discrete:
@@ -148,33 +197,50 @@ class Sensors:
     def unflatten(self, rows: Any) -> Any:
         """Views of flat rows (arrays or tensors) in the form that the victim takes."""
         if self.is_dict:
-            return {part.key: rows[:, part.span].reshape(-1, *part.shape) for part in self.parts}
+            return {part.key: part.decode(rows) for part in self.parts}
         shape = self.parts[0].shape
         return rows if self.joined or len(shape) == 1 else rows.reshape(-1, *shape)
 
 
 def sensors_of(space: Space, flatten: str | Sequence[str] | None = None) -> Sensors:
-    boxes: dict[Any, Space] = dict(space) if isinstance(space, spaces.Dict) else {None: space}
-    if flatten and None in boxes:
+    boxes, paths = dict(_leaves(space)), dict[Any, tuple[str, ...]]()
+    for path in sorted(boxes) if flatten == "sorted" else boxes:
+        key = ".".join(map(str, path)) if len(path) > 1 else next(iter(path), None)
+        if paths.setdefault(key, path) != path:
+            raise GateError(f"two keys of the observation both read {key}. Rename one of them.")
+    if flatten and None in paths:
         raise GateError("env.flatten: the observation is a single array already")
     parts: list[Sensor] = []
-    for key in _key_order(list(boxes), flatten):
-        if flatten and isinstance(boxes[key], spaces.Discrete | spaces.MultiDiscrete):
+    for key in paths if flatten is None or isinstance(flatten, str) else flatten:
+        if key not in paths:
+            raise GateError(f"env.flatten: {unknown('observation key', key, paths)}")
+        box = boxes[paths[key]]
+        if flatten and isinstance(box, spaces.Text):
+            raise GateError(f"env.flatten joins numbers, and {key} is text. List the other keys.")
+        if flatten and isinstance(box, spaces.Discrete | spaces.MultiDiscrete):
             raise GateError(
                 f"env.flatten joins numbers, and {key} is a category. To join it one-hot, list "
                 "gymnasium.wrappers:FlattenObservation under env.wrappers instead."
             )
-        parts.append(_sensor(key, boxes[key], parts[-1].span.stop if parts else 0))
+        sensor = _sensor(key, box, parts[-1].span.stop if parts else 0)
+        parts.append(replace(sensor, path=paths[key]))
     return Sensors(tuple(parts), joined=bool(flatten))
 
 
-def _key_order(keys: list[Any], flatten: str | Sequence[str] | None) -> list[Any]:
-    if flatten is None or isinstance(flatten, str):
-        return sorted(keys) if flatten == "sorted" else keys
-    for key in flatten:
-        if key not in keys:
-            raise GateError(f"env.flatten: {unknown('observation key', key, keys)}")
-    return list(flatten)
+def _leaves(space: Space, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Space]]:
+    if isinstance(space, spaces.Dict):
+        for key, inner in space.items():
+            yield from _leaves(inner, (*path, key))
+    else:
+        yield path, space
+
+
+def _text_sensor(key: str, length: int, start: int) -> Sensor:
+    low, high = np.zeros(length, np.float32), np.full(length, sys.maxunicode + 1, np.float32)
+    span = slice(start, start + length)
+    return Sensor(
+        key, (length,), span, False, low, high, is_discrete=True, is_given=True, is_text=True
+    )
 
 
 def _discrete_sensor(key: str | None, space: Any, start: int) -> Sensor:
@@ -188,10 +254,12 @@ def _discrete_sensor(key: str | None, space: Any, start: int) -> Sensor:
 def _sensor(key: str | None, box: Space, start: int) -> Sensor:
     if isinstance(box, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return _discrete_sensor(key, box, start)
+    if isinstance(box, spaces.Text) and key is not None:
+        return _text_sensor(key, box.max_length, start)
     if not isinstance(box, spaces.Box):
         raise GateError(
             "observations must be a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict of "
-            f"those, and this has a {box}. If training flattened it, list "
+            f"those and Text, and this has a {box}. If training flattened it, list "
             "gymnasium.wrappers:FlattenObservation under env.wrappers."
         )
     size = math.prod(box.shape)

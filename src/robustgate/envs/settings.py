@@ -72,10 +72,11 @@ def _square(size: object) -> object:
 
 
 class Pixels(Spec):
-    """The camera of a dm_control or Meta-World task."""
+    """The cameras of a dm_control or Meta-World task."""
 
     size: Annotated[tuple[Count, Count], BeforeValidator(_square)] = (64, 64)
-    camera: int | str | None = None
+    camera: int | str | tuple[int | str, ...] | None = None
+    """A list gives a picture from each, under the keys `image.NAME`."""
     camera_position: tuple[Number, Number, Number] | None = None
     flip: StrictBool = False
     profile: Annotated[str, one_of("rendering profile", ("stock", "cheap"))] = "stock"
@@ -83,6 +84,15 @@ class Pixels(Spec):
     @classmethod
     def expand(cls, data: object) -> Any:
         return {} if data is True else data
+
+    @model_validator(mode="after")
+    def _cameras_are_distinct(self) -> Self:
+        if isinstance(self.camera, tuple):
+            if not self.camera or len(set(map(str, self.camera))) < len(self.camera):
+                raise KeyFault("camera", "list at least one camera, and each only once")
+            if self.camera_position and len(self.camera) > 1:
+                raise KeyFault("camera_position", "moves one camera, and `camera` lists several")
+        return self
 
 
 class FrameStack(Spec):
