@@ -1,5 +1,6 @@
 """A batch of seeded episodes that step in lockstep."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,8 @@ from robustgate.envs.lens import Lens
 from robustgate.envs.physics import Physics
 from robustgate.envs.sensors import Sensors, sensors_of
 from robustgate.envs.settings import EnvSpec, FrameStack
-from robustgate.envs.simulator import Simulator, Transition
+from robustgate.envs.simulator import Episodes, Simulator, Transition
+from robustgate.envs.snapshots import Snapshot
 from robustgate.envs.watchdog import Watchdog
 
 _ENDLESS = 100_000  # steps after which an episode with no declared limit is taken to have none
@@ -71,6 +73,13 @@ class Environment:
         return any(module.partition(".")[0] not in KNOWN_PACKAGES for module in modules)
 
 
+@dataclass(frozen=True)
+class SavedBatch:
+    owner: Episodes
+    snapshot: Snapshot
+    progress: tuple[list[int], list[EpisodeStats], dict[int, np.ndarray]]
+
+
 class EpisodeBatch:
     """Episodes leave the batch as they end, so rows always belong to running episodes."""
 
@@ -102,6 +111,24 @@ class EpisodeBatch:
         self._watchdog.stop()
         with blame(self._culprit):
             self._episodes.close()
+
+    def save(self) -> SavedBatch:
+        """Return all that this batch needs to continue from here, as often as it is restored."""
+        if (snapshot := self._episodes.save()) is None:
+            raise GateError(
+                f"an episode of {self._spec.id} cannot be saved. That needs a robot, dm_control, "
+                "Meta-World or a Gymnasium MuJoCo task that is not batched."
+            )
+        progress = copy.deepcopy((self.rows, self.episode_stats, self._last_seen))
+        return SavedBatch(self._episodes, snapshot, progress)
+
+    def restore(self, saved: SavedBatch) -> None:
+        """Go back to `saved`. `episode_stats` becomes a new list, and the old one is left alone."""
+        if saved.owner is not self._episodes:
+            raise ValueError("a batch can only restore what it saved itself")
+        saved.snapshot.restore()
+        self.rows, self.episode_stats, self._last_seen = copy.deepcopy(saved.progress)
+        self._watchdog.feed()
 
     def physics(self, row: int) -> Physics | None:
         """Of one of the running episodes."""

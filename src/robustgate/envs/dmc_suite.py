@@ -12,10 +12,11 @@ from robustgate.envs.camera import Camera
 from robustgate.envs.delay_line import DelayLine
 from robustgate.envs.gl import import_simulator
 from robustgate.envs.lens import Lens
+from robustgate.envs.model_fields import SharedModel
 from robustgate.envs.physics import Physics
 from robustgate.envs.settings import EnvSpec
-from robustgate.envs.shared_model import SharedModel
 from robustgate.envs.simulator import OneCopyEach, Transition
+from robustgate.envs.snapshots import Snapshot
 
 mujoco = import_simulator("mujoco")
 anatomy = import_simulator("robustgate.envs.anatomy")
@@ -41,6 +42,7 @@ class DmcEpisode:
     def __init__(self, task: "DmcTask", seed: int) -> None:
         self._task = task
         self.env = _sibling(task.template, seed)
+        self._data = self.env.physics.data.ptr
         with task.model.recording() as self._edits:
             self._seen = self.env.reset().observation
         self._is_stale = False
@@ -58,21 +60,20 @@ class DmcEpisode:
         _ = self._state  # as it is before a fault changes it
         self._task.model.lend(self._edits)
         self._is_stale = True
-        model, data = self.env.physics.model.ptr, self.env.physics.data.ptr
-        seconds = self.env.control_timestep()
-        return Physics(model, data, self._task.base, seconds, lambda x: self._line(x))
+        model, seconds = self.env.physics.model.ptr, self.env.control_timestep()
+        return Physics(model, self._data, self._task.base, seconds, lambda x: self._line(x))
 
     @cached_property
     def _line(self) -> DelayLine:
         physics = self.env.physics
-        line, step = DelayLine(physics.model.ptr, physics.data.ptr), physics.step
+        line, step = DelayLine(physics.model.ptr, self._data), physics.step
         physics.step = lambda nstep=1: line.run(nstep, step)
         return line
 
     def step(self, action: Any) -> Transition:
         self._task.model.apply(self._edits)
         if self._is_stale:  # dm_control ends a step with the first half of the next
-            mujoco.mj_step1(self.env.physics.model.ptr, self.env.physics.data.ptr)
+            mujoco.mj_step1(self.env.physics.model.ptr, self._data)
             self._is_stale = False
         try:
             step = self.env.step(action)
@@ -89,16 +90,16 @@ class DmcEpisode:
         if self._task.camera is None:
             return self._state
         self._task.model.apply(self._edits)
-        data, terrain = self.env.physics.data.ptr, "hfield_data" in self._edits
+        terrain = "hfield_data" in self._edits
         state = self._state if self._task.observes_state else {}
-        return {**state, **self._task.camera.observe(data, lens, new_terrain=terrain)}
+        return {**state, **self._task.camera.observe(self._data, lens, new_terrain=terrain)}
 
     @property
     def state(self) -> np.ndarray:
         return np.concatenate([np.ravel(array) for array in self._state.values()])
 
     def close(self) -> None:
-        del self.env, self._observed
+        del self.env, self._data, self._observed
 
 
 def _nothing(physics: object) -> None:
@@ -143,3 +144,6 @@ class DmcTask(OneCopyEach):
 
     def start(self, seed: int) -> DmcEpisode:
         return DmcEpisode(self, seed)
+
+    def save(self, copies: list[DmcEpisode]) -> Snapshot:
+        return Snapshot(copies, [self], self.model)

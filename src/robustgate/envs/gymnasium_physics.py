@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from operator import attrgetter
 from typing import Any, Self
 from unittest.mock import patch
@@ -11,8 +11,6 @@ from unittest.mock import patch
 import gymnasium
 
 from robustgate.core.errors import GateError
-from robustgate.envs.delay_line import laid_in
-from robustgate.envs.physics import Physics
 
 _STEP_SECONDS: dict[str, Callable[[Any], float]] = {
     "gymnasium.envs.classic_control.acrobot": attrgetter("dt"),
@@ -95,12 +93,6 @@ class Stepping:
             is_plain = len(calls) == 1 and bool(inner.data.ctrl.any())
             base, seconds = base_of(inner.model), round(inner.data.time - start, 12)
         return cls(base, seconds, is_plain)
-
-    def physics(self, env: gymnasium.Env) -> Physics:
-        inner: Any = env.unwrapped
-        line = cache(partial(laid_in, inner))
-        delay = (lambda seconds: line()(seconds)) if self.takes_a_delay_line else None
-        return Physics(inner.model, inner.data, self.base, self.seconds, delay)
 
 
 def _counted_calls(env: Any) -> list[object]:

@@ -21,6 +21,7 @@ from robustgate.envs.chain import (
     remarks_on,
     require_frozen_statistics,
 )
+from robustgate.envs.delay_line import DelayLine, laid_in
 from robustgate.envs.gymnasium_physics import (
     Stepping,
     is_mujoco,
@@ -33,19 +34,30 @@ from robustgate.envs.masks import Masked
 from robustgate.envs.physics import Physics
 from robustgate.envs.settings import EnvSpec
 from robustgate.envs.simulator import OneCopyEach, Simulator, Transition
+from robustgate.envs.snapshots import Snapshot
 from robustgate.envs.vector import VectorTask, declares_batches, factory_of
 
 
 class GymnasiumEpisode:
     def __init__(self, task: "GymnasiumTask", env: gymnasium.Env, seed: int) -> None:
         self._task, self._env = task, env
-        self._physics: Physics | None = None
         self.restart(seed)
 
     def physics(self) -> Physics | None:
-        if self._physics is None and is_mujoco(self._env):
-            self._physics = self._task.stepping.physics(self._env)
         return self._physics
+
+    @cached_property
+    def _physics(self) -> Physics | None:
+        if not is_mujoco(self._env):
+            return None
+        inner: Any = self._env.unwrapped
+        stepping = self._task.stepping
+        delay = (lambda seconds: self._line(seconds)) if stepping.takes_a_delay_line else None
+        return Physics(inner.model, inner.data, stepping.base, stepping.seconds, delay)
+
+    @cached_property
+    def _line(self) -> DelayLine:
+        return laid_in(self._env.unwrapped)
 
     def picture(self) -> np.ndarray | None:
         """The environment is made with no render mode, so that it draws only when it is asked."""
@@ -75,6 +87,7 @@ class GymnasiumEpisode:
 
     def close(self) -> None:
         self._env.close()
+        vars(self).pop("_physics", None)  # its `delay` refers back, which would keep the model
 
 
 class MaskedEpisode(GymnasiumEpisode):
@@ -143,6 +156,9 @@ class GymnasiumTask(OneCopyEach):
         # A new instance each time: many environments keep state across resets.
         kind = MaskedEpisode if self._spec.action_masks else GymnasiumEpisode
         return kind(self, self._make(), seed)
+
+    def save(self, copies: list[GymnasiumEpisode]) -> Snapshot | None:
+        return Snapshot(copies, [self]) if all(is_mujoco(one._env) for one in copies) else None
 
 
 def _step_once(env: gymnasium.Env) -> None:

@@ -12,10 +12,11 @@ from robustgate.envs.delay_line import DelayLine, laid_in
 from robustgate.envs.gl import import_simulator
 from robustgate.envs.gymnasium_physics import require_stable
 from robustgate.envs.lens import Lens
+from robustgate.envs.model_fields import SharedModel
 from robustgate.envs.physics import Physics
 from robustgate.envs.settings import EnvSpec
-from robustgate.envs.shared_model import SharedModel
 from robustgate.envs.simulator import OneCopyEach, Transition
+from robustgate.envs.snapshots import Snapshot
 
 mujoco = import_simulator("mujoco")
 TASKS = import_simulator("metaworld.env_dict").ALL_V3_ENVIRONMENTS
@@ -93,3 +94,6 @@ class MetaWorldTask(OneCopyEach):
 
     def start(self, seed: int) -> MetaWorldEpisode:
         return MetaWorldEpisode(self, seed)
+
+    def save(self, copies: list[MetaWorldEpisode]) -> Snapshot:
+        return Snapshot(copies, [self], self.model)

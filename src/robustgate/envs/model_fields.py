@@ -1,6 +1,10 @@
-"""Reads and writes all that a task or a fault may edit in a MuJoCo model, by name."""
+"""Reads and writes all that a task or a fault may edit in a MuJoCo model, by name.
 
-from collections.abc import Mapping
+With that, many episodes can take turns with one model although each edits it.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from operator import attrgetter
 
@@ -47,3 +51,49 @@ class ModelFields:
                 self._arrays[name][...] = values
             else:
                 setattr(*self._numbers[name], values.item())
+
+
+OwnEdits = dict[str, np.ndarray]
+"""Where one episode's model differs from the original."""
+
+
+class SharedModel:
+    def __init__(self, model: object) -> None:
+        self.model, self._fields = model, ModelFields(model)
+        self._original = self._fields.read()
+        self._applied: OwnEdits = {}
+        self._is_lent = False
+
+    @contextmanager
+    def recording(self) -> Iterator[OwnEdits]:
+        """Run a reset on the original model. On exit, the mapping holds what it changed."""
+        edits: OwnEdits = {}
+        self.lend(edits)
+        try:
+            yield edits
+        finally:
+            self._take_back()
+
+    def lend(self, edits: OwnEdits) -> None:
+        """As `apply`, and what changes until another episode's turn is added to `edits`."""
+        self.apply(edits)
+        self._is_lent = True
+
+    def apply(self, edits: OwnEdits) -> None:
+        """Make the model that of the episode with these edits."""
+        if edits is self._applied:
+            return
+        self._take_back()
+        self._fields.write({x: self._original[x] for x in self._applied.keys() - edits.keys()})
+        self._fields.write(edits)
+        self._applied = edits
+
+    def collect(self) -> None:
+        """Bring up to date the edits of the episode to which the model is lent."""
+        if self._is_lent:
+            self._applied.clear()
+            self._applied.update(self._fields.changed_since(self._original))
+
+    def _take_back(self) -> None:
+        self.collect()
+        self._is_lent = False

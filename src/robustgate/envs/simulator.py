@@ -10,6 +10,7 @@ from gymnasium import Space
 from robustgate.envs.layout import Layout
 from robustgate.envs.lens import Lens
 from robustgate.envs.physics import Physics
+from robustgate.envs.snapshots import Snapshot
 
 Transition = tuple[float, bool, bool, Mapping[str, object]]
 """Reward, terminated, truncated and info, whose numbers and flags are the episode's signals."""
@@ -55,6 +56,10 @@ class Episodes:
     def permitted(self, rows: Sequence[int], actions: np.ndarray) -> np.ndarray:
         """For actions that no policy chose, in a task that masks some."""
         return actions
+
+    def save(self) -> Snapshot | None:
+        """Return the state of every episode, or None if this simulator cannot be saved."""
+        return None
 
     def close(self) -> None:
         pass
@@ -111,12 +116,19 @@ class OneCopyEach(Simulator):
         raise NotImplementedError
 
     def reset(self, seeds: Sequence[int]) -> Episodes:
-        return _Copies([self.start(seed) for seed in seeds])
+        return _Copies(self, [self.start(seed) for seed in seeds])
+
+    def save(self, copies: list[Any]) -> Snapshot | None:
+        """As `Episodes.save`, for what `start` returned."""
+        return None
 
 
 class _Copies(Episodes):
-    def __init__(self, copies: list[Any]) -> None:
-        self._copies = copies
+    def __init__(self, simulator: OneCopyEach, copies: list[Any]) -> None:
+        self._simulator, self._copies = simulator, copies
+
+    def save(self) -> Snapshot | None:
+        return self._simulator.save(self._copies)
 
     def observe(self, rows: Sequence[int]) -> Sequence[object]:
         return [self._copies[row].observe() for row in rows]

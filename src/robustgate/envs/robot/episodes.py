@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError
+from robustgate.envs.model_fields import OwnEdits
 from robustgate.envs.physics import Physics
 from robustgate.envs.robot import signals
 from robustgate.envs.robot.falls import Falls, Stance
@@ -14,8 +15,8 @@ from robustgate.envs.robot.joints import stepper_for, torque_limits
 from robustgate.envs.robot.motion import Motion
 from robustgate.envs.robot.rig import Rig, down_in
 from robustgate.envs.robot.terms import Reader
-from robustgate.envs.shared_model import OwnEdits
 from robustgate.envs.simulator import Episodes, Transition
+from robustgate.envs.snapshots import Snapshot
 
 _START_ANGLE, _START_SPEED = 0.03, 0.05  # radians and m/s, either way
 
@@ -38,6 +39,7 @@ class RobotEpisodes(Episodes):
         steps: float,
     ) -> None:
         rig, self._falls = stance.rig, Falls(stance, len(seeds))
+        self._stance = stance
         self._rig, self._readers, self._seeds, self._last_step = rig, readers, seeds, steps
         count, draws = len(seeds), [np.random.default_rng(seed) for seed in seeds]
         low, high = np.array([np.broadcast_to(each, 2) for each in rig.facts.command or ()]).T
@@ -97,6 +99,9 @@ class RobotEpisodes(Episodes):
         shared.lend(self._edits.setdefault(row, {}))
         self._lent.add(row)
         return Physics(model, self._datas[row], rig.base, rig.control_dt, delay)
+
+    def save(self) -> Snapshot:
+        return Snapshot(self, [self._rig, self._stance, self._readers], self._rig.editable[1])
 
     def _model_of(self, row: int) -> mujoco.MjModel:
         """Good until another row's is asked for."""

@@ -12,10 +12,10 @@ import numpy as np
 
 from robustgate.core.errors import GateError
 from robustgate.envs.anatomy import idle_controls, is_fixed, solid_geoms
+from robustgate.envs.model_fields import SharedModel
 from robustgate.envs.robot.description import Description
 from robustgate.envs.robot.joints import JointSet, fit_motors, per_joint, places
 from robustgate.envs.robot.scene import named
-from robustgate.envs.shared_model import SharedModel
 
 _DEEPEST, _HIGHEST, _CLEARANCE = -0.03, 0.1, 0.01  # metres from the floor to the lowest foot
 _UNCLIPPED = (-math.inf, math.inf)
