@@ -18,7 +18,7 @@ from robustgate.core import devices, isolation
 from robustgate.core.errors import blame
 from robustgate.core.isolation import isolated
 from robustgate.envs import gl
-from robustgate.formats.exported.portable import free_program, read_script
+from robustgate.formats.exported.torch_files import free_program, read_script
 from robustgate.policy.trees import map_tensors, prepare_modules
 from tests.formats.anywhere import loaded, victim
 from tests.inside import runner_of

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from robustgate import Gate, GateError, Noise
-from robustgate.formats.tdmpc2.loader import complete
 from tests.inside import session_of
 
 LATENT, WIDTH, BINS, CRITICS = 16, 12, 101, 3
@@ -159,6 +158,6 @@ def test_weights_that_do_not_fit(tmp_path):
 )
 def test_success_counts_at_the_last_step_unless_the_file_says(tmp_path, success, when):
     made = gate(state_dict(*build(), "tensordict"), tmp_path, id="metaworld/a", success=success)
-    spec = complete(session_of(made).thresholds.controller)
+    spec = session_of(made).thresholds.controller.complete()
     assert (spec.env.success.when, spec.env.success.info) == (when, success.get("info"))
-    assert complete(spec) == spec
+    assert spec.complete() == spec

@@ -45,14 +45,14 @@ def run(arguments: Namespace) -> int:
 
 
 def _initialise(arguments: Namespace) -> int:
-    from robustgate.config.base import is_on_hub, path_from
+    from robustgate.config.base import is_on_hub, merged, path_from
     from robustgate.core.registry import canonical
     from robustgate.formats.base import FORMATS, Recognised
     from robustgate.formats.files import downloaded
     from robustgate.tools.scaffold.handwritten import plan_by_hand
     from robustgate.tools.scaffold.project import default_name, plan
     from robustgate.tools.scaffold.recognition import living_id, recognise
-    from robustgate.tools.scaffold.settings import merged, parsed
+    from robustgate.tools.scaffold.settings import parsed
 
     source, settings = path_from(Path.cwd(), arguments.checkpoint), parsed(arguments.set)
     with blame("cannot read the checkpoint"):

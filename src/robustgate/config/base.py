@@ -47,6 +47,13 @@ def with_canonical_keys(data: object, known: Container[str] | None = None) -> An
     return renamed
 
 
+def merged(below: object, above: object) -> Any:
+    """Lay one value over another. Mappings are merged at every depth."""
+    if not (isinstance(below, Mapping) and isinstance(above, Mapping)):
+        return above
+    return {**below, **{key: merged(below.get(key), value) for key, value in above.items()}}
+
+
 def parse_number(value: object) -> float:
     """Read `0.001`, `1e-3`, `8/255` or `80%`. PyYAML leaves the last three as strings."""
     if isinstance(value, str) and (match := _NUMBER.fullmatch(value)):

@@ -23,6 +23,7 @@ Model = TypeVar("Model", bound=BaseModel)
 # YAML 1.1 reads 010 as 8 and 1:30 as 90, and [0,05] is a decimal comma gone wrong.
 _AMBIGUOUS_NUMBER = re.compile(r"[-+]?(0\d+|\d+(:\d+)+(\.\d*)?)")
 _NOT_KEYS = ("[key]", "measured")  # steps of pydantic's path to a fault that no file has
+ORDERED_DICT = "object/apply:collections.OrderedDict"
 _MAX_BYTES, _MAX_NODES, _MAX_DEPTH = 2**20, 100_000, 32
 
 
@@ -33,6 +34,31 @@ class DataLoader(yaml.SafeLoader):
 DataLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,3}$"), "-+0123456789"
 )
+
+
+class Code(str):
+    """Stands where a config holds a Python object: the dotted name of a class, or else its tag."""
+
+
+class InertLoader(DataLoader):
+    """Trainers dump their configs with Python's tags. This reads them as data, and runs none."""
+
+    READS_OBJECTS = False
+    """Whether an object's arguments or fields stand for it, in place of `Code`."""
+
+    def _untagged(self, tag: str, node: yaml.Node) -> object:
+        is_read = self.READS_OBJECTS or tag in ("tuple", ORDERED_DICT)
+        if is_read and isinstance(node, yaml.SequenceNode):
+            items = self.construct_sequence(node, deep=True)
+            if tag == ORDERED_DICT:
+                return dict(*items)
+            return slice(*items) if tag.endswith(".slice") else items
+        if is_read and isinstance(node, yaml.MappingNode):
+            return self.construct_mapping(node)
+        return Code(tag.removeprefix("name:"))
+
+
+InertLoader.add_multi_constructor("tag:yaml.org,2002:python/", InertLoader._untagged)
 
 
 @dataclass(frozen=True)

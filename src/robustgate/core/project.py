@@ -24,10 +24,19 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
 
 
+def sha256(path: Path) -> str:
+    """Return the digest of a file, or of all that a folder holds."""
+    if path.is_dir():
+        inside = sorted(each for each in path.iterdir() if each.name != "__pycache__")
+        listing = [f"{each.name} {sha256(each)}" for each in inside]
+        return hashlib.sha256("\n".join(listing).encode()).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 @cache
 def _content(name: str, *_version: int) -> str:
-    with open(name, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return sha256(Path(name))
 
 
 def content_digest(path: str | Path) -> str:

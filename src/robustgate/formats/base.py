@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import zipfile
 from collections.abc import Mapping
@@ -25,15 +24,6 @@ if TYPE_CHECKING:
     from torch import device as Device
 
     from robustgate.envs.batch import Environment
-
-
-def sha256(path: Path) -> str:
-    if path.is_dir():
-        inside = sorted(each for each in path.iterdir() if each.name != "__pycache__")
-        listing = [f"{each.name} {sha256(each)}" for each in inside]
-        return hashlib.sha256("\n".join(listing).encode()).hexdigest()
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digest(text: str) -> str:

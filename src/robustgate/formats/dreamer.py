@@ -1,5 +1,6 @@
 """What the Dreamer implementations share: a recurrent state with categorical latents."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,9 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, OneHotCategorical
 
+from robustgate.core.errors import GateError, shown
 from robustgate.core.noise import Noise
+from robustgate.formats.weights import Weights, load_tensors, require_understood
 from robustgate.policy.action_units import ActionUnits
 from robustgate.policy.protocol import Decision, Observation
 
@@ -101,3 +104,11 @@ def symlog(values: Tensor) -> Tensor:
 def symexp(values: Tensor) -> Tensor:
     sign = torch.where(values < 0, -1.0, 1.0)
     return sign * (sign * values).expm1()
+
+
+def read_agent(path: Path) -> Weights:
+    saved = load_tensors(path, shown(path))
+    if not isinstance(saved, dict) or "agent_state_dict" not in saved:
+        raise GateError(f"{shown(path)} has no agent_state_dict, so Dreamer did not write it")
+    require_understood(saved.keys() - {"agent_state_dict"}, shown(path))
+    return Weights(saved["agent_state_dict"])

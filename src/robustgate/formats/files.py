@@ -2,16 +2,19 @@
 
 import re
 import zipfile
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from robustgate.config.base import is_on_hub
 from robustgate.core.errors import GateError, blame, shown
-from robustgate.formats.base import VictimSpec, sha256
+from robustgate.core.project import sha256
+from robustgate.formats.base import VictimSpec
 
 MOST_UNPACKED_BYTES = 32 * 2**30
 _LFS_POINTER = b"version https://git-lfs"
+_SNAPSHOT = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([^/]+)/(.+)")
 
 
 def downloaded(path: Path) -> Path:
@@ -94,3 +97,16 @@ def on_disk(spec: VictimSpec) -> VictimSpec:
                 f"{shown(spec.checkpoint)} has the SHA-256 {actual}, not the pinned {spec.sha256}"
             )
     return spec
+
+
+def is_in_snapshot(path: Path) -> bool:
+    return bool(_SNAPSHOT.fullmatch(path.as_posix()))
+
+
+def fetched_beside(checkpoint: Path, name: str) -> Path:
+    """The path of `name` in the checkpoint's folder, whether or not there is such a file."""
+    path = checkpoint.parent / name
+    if not path.exists() and (match := _SNAPSHOT.fullmatch(path.as_posix())):
+        with suppress(GateError):
+            return downloaded(Path("hf://{}/{}@{}/{}".format(*match.groups())))
+    return path

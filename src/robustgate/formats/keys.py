@@ -25,7 +25,7 @@ from robustgate.config.base import (
 from robustgate.core.registry import canonical
 from robustgate.envs.settings import EnvOverrides, EnvSpec
 from robustgate.formats.base import VictimSpec
-from robustgate.formats.companions import counterpart, is_copy, own_config
+from robustgate.formats.candidates import counterpart, is_copy, own_config
 
 _Output = Annotated[str, one_of("output", ("policy", "q_values"))]
 
@@ -148,3 +148,41 @@ class NetworkFileSpec(NormalizedSpec, ModuleSpec):
     output_name: str | int | None = None
     input_keys: Annotated[tuple[str, ...], Listed] | None = None
     trust: StrictBool = False
+
+
+class Sb3Keys(VictimSpec):
+    """A Stable-Baselines3 zip, with the statistics and the RL Zoo config of its run."""
+
+    checkpoint: FilePath
+    vecnormalize: Literal[False] | FilePath | None = None
+    config: Literal[False] | FilePath | None = None
+    _replaced: "Sb3Keys | None" = PrivateAttr(None)
+
+    @model_validator(mode="after")
+    def _order_is_declared(self) -> Self:
+        if (
+            self.env.suite == "dmc"
+            and self.env.observes_state
+            and "flatten" not in self.env.model_fields_set
+        ):
+            raise KeyFault(
+                "env",
+                "an MLP policy takes one vector, so set `flatten:` to the key order used in "
+                "training: sorted (Gymnasium's wrappers), emitted (dm_control's), a list, or "
+                "null for a policy that takes the dict",
+            )
+        return self
+
+    @property
+    def replaced(self) -> "Sb3Keys | None":
+        """For a candidate, the victim as its YAML has it."""
+        return self._replaced
+
+    def with_checkpoint(self, candidate: Path) -> Self:
+        """Statistics belong to one checkpoint, so loading must find the candidate's own."""
+        spec = super().with_checkpoint(candidate)
+        if candidate != self.checkpoint:
+            config = False if self.config is False else None
+            spec = spec.model_copy(update={"vecnormalize": None, "config": config})
+            spec._replaced = self._replaced or self
+        return spec

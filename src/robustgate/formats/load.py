@@ -10,17 +10,23 @@ from torch import Tensor
 
 from robustgate.core.errors import GateError, blame
 from robustgate.core.isolation import seeded
-from robustgate.core.project import digest
+from robustgate.core.project import digest, sha256
 from robustgate.envs.batch import Environment, open_simulator
 from robustgate.envs.generators import with_own_generators
 from robustgate.envs.settings import EnvSpec
 from robustgate.envs.simulator import Simulator
 from robustgate.envs.watchdog import Watchdog
-from robustgate.formats import decoys
-from robustgate.formats.base import VictimSpec, sha256
+from robustgate.formats.base import VictimSpec
 from robustgate.formats.candidates import on_task_of, require_task_declared, with_own_companions
 from robustgate.formats.files import on_disk
-from robustgate.formats.python import PythonSpec
+from robustgate.formats.python import (
+    PythonSpec,
+    behaviour_on_decoy,
+    behaviour_on_other,
+    ignored,
+    partly_random,
+    unchanged,
+)
 from robustgate.policy.action_units import ActionUnits
 from robustgate.policy.behaviour import answers_digest, behaviour_of, weights_of
 from robustgate.policy.controller import Controller
@@ -149,8 +155,8 @@ def _from_factory(
             return behaviour_of(*load(path))
 
     released = spec.replaces.checkpoint if spec.replaces else None
-    on_decoy = decoys.behaviour_on_decoy(checkpoint, behaviour)
-    on_released = decoys.behaviour_on_other(checkpoint, released, behaviour)
+    on_decoy = behaviour_on_decoy(checkpoint, behaviour)
+    on_released = behaviour_on_other(checkpoint, released, behaviour)
     with seeded(1):
         reseeded, rows = load(checkpoint)
     answers = answers_digest(reseeded, rows)
@@ -160,13 +166,13 @@ def _from_factory(
     # Two policies can make the same few choices, so those alone tell nothing.
     if weights_of(controller.victim) or not controller.is_discrete:
         if own == on_decoy:
-            raise decoys.ignored(spec.factory, checkpoint)
+            raise ignored(spec.factory, checkpoint)
         if released and own == on_released:
-            raise decoys.unchanged(spec.factory, checkpoint, released)
+            raise unchanged(spec.factory, checkpoint, released)
     elif on_decoy:
-        raise decoys.ignored(spec.factory, checkpoint)
+        raise ignored(spec.factory, checkpoint)
     if answers != answers_digest(controller, rows):
-        raise decoys.partly_random(spec.factory, checkpoint)
+        raise partly_random(spec.factory, checkpoint)
     return controller, examples
 
 

@@ -12,10 +12,9 @@ from robustgate.core.errors import GateError, shown, unknown
 from robustgate.envs.batch import Environment
 from robustgate.envs.sensors import PIXEL_LEVELS
 from robustgate.formats import conventions
-from robustgate.formats.conventions import Range, Trace, Tracer
+from robustgate.formats.conventions import Range, Trace, Tracer, example
 from robustgate.formats.graph import Graph, picked
 from robustgate.formats.keys import ModuleSpec, NetworkFileSpec
-from robustgate.formats.probes import example
 from robustgate.formats.statistics import ByKey
 from robustgate.formats.stepped import RecurrentPolicy, RecurrentQNetwork, Stepped
 from robustgate.policy.module_policy import ModulePolicy, ModuleQNetwork

@@ -3,7 +3,6 @@
 import json
 import re
 import zipfile
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,10 +11,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from robustgate.core.errors import GateError, shown
-from robustgate.formats.companions import is_named_after
-from robustgate.formats.hub import fetched_beside
+from robustgate.formats.candidates import is_named_after
+from robustgate.formats.files import fetched_beside
 from robustgate.formats.keys import NormalizedSpec, Statistics
-from robustgate.formats.sb3.normaliser import Normaliser, _ArraysOnly
+from robustgate.formats.sb3.normaliser import Normaliser, moments_of, unpickled
 from robustgate.formats.weights import load_tensors
 
 AnySpec = TypeVar("AnySpec", bound=NormalizedSpec)
@@ -28,7 +27,6 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 _MOST_BYTES = 2**22
-_EPSILON, _CLIP = 1e-8, 10.0  # Gymnasium's, CleanRL's and VecNormalize's
 
 
 class _InShape(Normaliser):
@@ -41,36 +39,16 @@ class _InShape(Normaliser):
         return super().forward(observation.flatten(1)).reshape(observation.shape)
 
 
-def _fields(saved: object) -> Any:
-    """Of an object that was unpickled without its class."""
-    return getattr(saved, "state", None) or saved
-
-
 def from_saved(saved: object, name: str) -> ByKey:
     """From a VecNormalize, a RunningMeanStd, or a mapping of the fields of either."""
     try:
-        settings = _fields(saved)
-        if not settings.get("norm_obs", True):
-            return {}
-        running = _fields(settings.get("obs_rms", settings))
-        by_key = {None: running} if "mean" in running else running
-        return {key: _normaliser(_fields(each), settings) for key, each in by_key.items()}
+        moments, limit, _ = moments_of(saved)
+        return {key: _InShape(pair[0], pair[1], limit) for key, pair in moments.items()}
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise GateError(
             f"{name} holds no statistics that can be read: a `mean` with a `var` or `std`. "
             "Give them as `normalize: {mean: [...], std: [...]}`."
         ) from error
-
-
-def _normaliser(timesteps: Mapping[str, Any], settings: Mapping[str, Any]) -> Normaliser:
-    mean = np.asarray(timesteps["mean"], float)
-    if "var" in timesteps:
-        deviation = np.sqrt(np.asarray(timesteps["var"], float) + settings.get("epsilon", _EPSILON))
-    else:
-        deviation = np.asarray(timesteps["std"], float)
-    if mean.size != deviation.size or not (np.isfinite(mean).all() and (deviation > 0).all()):
-        raise ValueError("not a mean and a deviation")
-    return _InShape(mean, deviation, float(settings.get("clip_obs", settings.get("clip", _CLIP))))
 
 
 def _read(path: Path) -> Any:
@@ -82,8 +60,7 @@ def _read(path: Path) -> Any:
                 return dict(arrays)
         if zipfile.is_zipfile(path):
             return load_tensors(path, shown(path))
-        with path.open("rb") as file:
-            return _ArraysOnly(file).load()
+        return unpickled(path)
     except Exception as error:  # a damaged file can fail in any way
         raise GateError(f"{shown(path)} is damaged, or holds more than plain arrays") from error
 

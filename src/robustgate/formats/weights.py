@@ -1,4 +1,4 @@
-"""Reads weights as data: nothing in a checkpoint gets to run."""
+"""Reads weights as data, and rebuilds plain networks from them. Nothing in a checkpoint runs."""
 
 import pickle
 import re
@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from robustgate.core.errors import GateError
+from robustgate.envs.batch import Environment
+from robustgate.policy.protocol import Observation
+from robustgate.policy.trees import tensors_of
 
 _WRAPPER_PREFIXES = re.compile(r"(?:(?<=\.)|^)(?:(?:module|_orig_mod)\.)+")
 _TRAINING_WORDS = re.compile(
@@ -136,3 +139,13 @@ class Weights:
                 f"the checkpoint has {len(self._left)} weights that this format has no place for, "
                 f"such as {', '.join(list(self._left)[:3])}. Load it with `format: python`."
             )
+
+
+def flat(observation: Observation) -> Tensor:
+    (array,) = tensors_of(observation)
+    return array.flatten(1)
+
+
+def require_one_array(environment: Environment) -> None:
+    if len(environment.sensors.parts) > 1 and not environment.sensors.joined:
+        raise GateError("the environment gives a dict; set env.flatten to the order of its keys")

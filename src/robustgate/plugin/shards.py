@@ -10,9 +10,9 @@ import pytest
 
 from robustgate.checks.base import Requirement
 from robustgate.core.errors import GateError
-from robustgate.core.project import Project, digest
+from robustgate.core.project import Project, digest, sha256
 from robustgate.core.sources import digest_of, own_code, users_files
-from robustgate.formats.base import ChatSpec, VictimSpec, sha256
+from robustgate.formats.base import ChatSpec, VictimSpec
 from robustgate.formats.reading import read_victim
 from robustgate.plugin.collection import Target, target_of
 from robustgate.report.files import software

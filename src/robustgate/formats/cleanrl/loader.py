@@ -1,25 +1,29 @@
 """Format `cleanrl`: the state dicts of its MLP agents, which record no architecture."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from robustgate.core.errors import GateError, shown
+from robustgate.core.noise import Noise
 from robustgate.envs.batch import Environment
 from robustgate.envs.sensors import PIXEL_LEVELS
-from robustgate.formats.state_dicts import WithCritic, WithValue, require_one_array
+from robustgate.formats.keys import NormalizedSpec
 from robustgate.formats.statistics import declared, from_saved, with_statistics_settled
-from robustgate.formats.weights import Weights, load_tensors, require_understood
+from robustgate.formats.weights import (
+    Weights,
+    flat,
+    load_tensors,
+    require_one_array,
+    require_understood,
+)
 from robustgate.policy.module_policy import ModulePolicy, ModuleQNetwork
-
-if TYPE_CHECKING:
-    from robustgate.formats.cleanrl import CleanRlSpec
+from robustgate.policy.protocol import Observation
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,31 @@ class _Expectation(nn.Module):
         return (logits.unflatten(1, (-1, len(self.atoms))).softmax(2) * self.atoms).sum(2)
 
 
-def complete(spec: CleanRlSpec) -> CleanRlSpec:
+class _TwoHeads(ModulePolicy):
+    """Its belief is the flat observation, on which the policy and a second head each run."""
+
+    def __init__(self, actor: nn.Module, head: nn.Module, environment: Environment) -> None:
+        super().__init__(actor, environment.actions)
+        self.head = head
+
+    def observe(self, observation: Observation, state: None, noise: Noise) -> Tensor:
+        return flat(observation)
+
+    def act(self, belief: Tensor, noise: Noise) -> Any:
+        return super().act(self.module(belief), noise)
+
+
+class WithValue(_TwoHeads):
+    def value(self, belief: Tensor) -> Tensor:
+        return self.head(belief).squeeze(1)
+
+
+class WithCritic(_TwoHeads):
+    def q(self, belief: Tensor, action: Tensor) -> Tensor:
+        return self.head(torch.cat([belief, action], 1)).squeeze(1)
+
+
+def complete(spec: NormalizedSpec) -> NormalizedSpec:
     saved, name = read_saved(spec.checkpoint), shown(spec.checkpoint)
     if saved.env_id and saved.env_id != spec.env.id.rpartition(":")[2]:
         spec = spec.noting(f"The checkpoint was trained on {saved.env_id}.")
@@ -95,7 +123,7 @@ def _fully_connected(weights: Weights, *names: str) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def _preprocessing(spec: CleanRlSpec, saved: Saved, environment: Environment) -> list[nn.Module]:
+def _preprocessing(spec: NormalizedSpec, saved: Saved, environment: Environment) -> list[nn.Module]:
     normalisers = declared(spec.normalize)
     if saved.statistics is not None:
         normalisers = from_saved(saved.statistics, f"the obs_rms of {shown(spec.checkpoint)}")
@@ -105,7 +133,7 @@ def _preprocessing(spec: CleanRlSpec, saved: Saved, environment: Environment) ->
     return [nn.Flatten(), *scaled, *normalisers.values()]
 
 
-def load(spec: CleanRlSpec, environment: Environment) -> ModulePolicy:
+def load(spec: NormalizedSpec, environment: Environment) -> ModulePolicy:
     require_one_array(environment)
     saved, actions = read_saved(spec.checkpoint), environment.actions
     weights, before = saved.weights, _preprocessing(spec, saved, environment)

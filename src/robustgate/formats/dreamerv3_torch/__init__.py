@@ -26,4 +26,4 @@ class DreamerV3TorchSpec(WithoutConfig):
     def load(self, environment: Environment) -> object:
         from robustgate.formats.dreamerv3_torch.loader import load
 
-        return load(self, environment)
+        return load(self.checkpoint, environment, self.classes, self.discount)

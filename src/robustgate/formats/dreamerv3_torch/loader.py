@@ -1,9 +1,8 @@
 """Format `dreamerv3_torch`. Its checkpoints hold no config, so its defaults are assumed."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import torch
 from gymnasium import Space
@@ -11,14 +10,9 @@ from torch import Tensor, nn
 
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.batch import Environment
-from robustgate.formats.dreamer import Belief, DreamerBase, symexp
-from robustgate.formats.keys import completed_env
-from robustgate.formats.r2dreamer.loader import read_agent
+from robustgate.formats.dreamer import Belief, DreamerBase, read_agent, symexp
+from robustgate.formats.keys import WithoutConfig, completed_env
 from robustgate.formats.weights import Weights
-
-if TYPE_CHECKING:
-    from robustgate.formats.dreamerv3_torch import DreamerV3TorchSpec
-
 
 _EPSILON, _SMALLEST_MAP = 1e-3, 4
 _CNN, _MLP = "_wm.encoder._cnn.layers", "_wm.encoder._mlp.layers.Encoder_"
@@ -83,7 +77,7 @@ class _Core(nn.Module):
 
 class DreamerV3(DreamerBase):
     def __init__(
-        self, weights: Weights, spec: DreamerV3TorchSpec, keys: list[list[str]], actions: Space
+        self, weights: Weights, keys: list[list[str]], actions: Space, classes: int, discount: float
     ) -> None:
         super().__init__(keys[0], keys[1], actions)
 
@@ -95,7 +89,7 @@ class DreamerV3(DreamerBase):
             at = f"_wm.dynamics._{hidden}_out_layers"
             logits = weights.linear(f"_wm.dynamics._{output}_stat_layer")
             layers = [*_normed(weights, f"{at}.0", f"{at}.1"), nn.SiLU(), logits]
-            return nn.Sequential(*layers, nn.Unflatten(1, (-1, spec.classes)))
+            return nn.Sequential(*layers, nn.Unflatten(1, (-1, classes)))
 
         self.cnn, self.mlp = _ImageEncoder(weights), nn.Sequential(*_stack(weights, _MLP))
         self.core, self.start = _Core(weights), weights.take("_wm.dynamics.W")
@@ -104,7 +98,7 @@ class DreamerV3(DreamerBase):
             head("_task_behavior.actor", "Actor"),
             head("_task_behavior.value", "Value"),
         )
-        self.reward_head, self.discount = head("_wm.heads.reward", "Reward"), spec.discount
+        self.reward_head, self.discount = head("_wm.heads.reward", "Reward"), discount
 
     def initial_state(self, batch: int) -> Tensor:
         deter = self.start.tanh().expand(batch, -1)
@@ -130,7 +124,7 @@ def _image_side(weights: Weights) -> int | None:
     return _SMALLEST_MAP * 2**stages if stages else None
 
 
-def complete(spec: DreamerV3TorchSpec) -> DreamerV3TorchSpec:
+def complete(spec: WithoutConfig) -> WithoutConfig:
     path = spec.checkpoint / "latest.pt" if spec.checkpoint.is_dir() else spec.checkpoint
     weights, trained = read_agent(path), dict[str, Any]()
     if not weights.under("_wm."):
@@ -142,8 +136,8 @@ def complete(spec: DreamerV3TorchSpec) -> DreamerV3TorchSpec:
     return spec.model_copy(update={"checkpoint": path, "env": completed_env(spec.env, trained)})
 
 
-def load(spec: DreamerV3TorchSpec, environment: Environment) -> DreamerV3:
-    weights = read_agent(spec.checkpoint)
+def load(checkpoint: Path, environment: Environment, classes: int, discount: float) -> DreamerV3:
+    weights = read_agent(checkpoint)
     side, first = _image_side(weights), f"{_MLP}linear0.weight"
     parts = sorted(environment.sensors.parts, key=lambda part: part.key or "")
     images = [part for part in parts if part.is_image and side]
@@ -156,7 +150,7 @@ def load(spec: DreamerV3TorchSpec, environment: Environment) -> DreamerV3:
             f"a dict, but {environment.spec.id} gives {given}"
         )
     keys = [[part.key or "" for part in each] for each in (images, vectors)]
-    model = DreamerV3(weights, spec, keys, environment.actions)
+    model = DreamerV3(weights, keys, environment.actions, classes, discount)
     weights.discard(*_FOR_TRAINING_ONLY)
     weights.finish()
     return model

@@ -73,4 +73,4 @@ class OnnxSpec(ExportedSpec):
     def load(self, environment: Environment) -> object:
         from robustgate.formats.exported.onnx_file import load
 
-        return load(self, environment)
+        return load(self, environment, self.state)

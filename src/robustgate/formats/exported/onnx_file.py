@@ -1,19 +1,17 @@
 """Format `onnx`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from robustgate.core.errors import GateError, blame, shown
 from robustgate.envs.batch import Environment
-from robustgate.formats.exported import onnx_state
 from robustgate.formats.exported.torch_files import as_exported_victim, probes_for, settled
+from robustgate.formats.files import fetched_beside, is_in_snapshot
 from robustgate.formats.graph import Graph, key_named_in, keys_for, picked
-from robustgate.formats.hub import fetched_beside, is_in_snapshot
+from robustgate.formats.keys import NetworkFileSpec
 from robustgate.formats.stepped import Stepped
 from robustgate.policy.module_policy import ModulePolicy
 
@@ -22,11 +20,15 @@ if not (find_spec("onnx") and find_spec("onnxruntime")):
 
 import onnx
 
-from robustgate.formats.exported.onnx_gradients import add_gradients
-from robustgate.formats.exported.onnx_runtime import Runtime, input_of, open_session
-
-if TYPE_CHECKING:
-    from robustgate.formats.exported import OnnxSpec
+from robustgate.formats.exported.onnx_runtime import (
+    Runtime,
+    first_state,
+    input_of,
+    open_session,
+    paired_by_name,
+    require_known,
+)
+from robustgate.formats.exported.onnx_twin import add_gradients
 
 
 def _parsed(path: Path) -> onnx.ModelProto:
@@ -73,19 +75,19 @@ def _data_file(checkpoint: Path, location: str) -> Path:
     return path
 
 
-def _data_files(spec: OnnxSpec, model: onnx.ModelProto) -> dict[str, Path]:
+def _data_files(spec: NetworkFileSpec, model: onnx.ModelProto) -> dict[str, Path]:
     locations = sorted({place["location"] for _, place in _stored_apart(model)})
-    if spec.data_file is None:
+    if (named := spec.files().get("data_file")) is None:
         return {each: _data_file(spec.checkpoint, each) for each in locations}
     if len(locations) != 1:
         raise GateError(
             f"{shown(spec.checkpoint)} keeps weights in {len(locations)} other files, so remove "
             "`data_file`"
         )
-    return {locations[0]: spec.data_file}
+    return {locations[0]: named}
 
 
-def _whole(spec: OnnxSpec) -> onnx.ModelProto:
+def _whole(spec: NetworkFileSpec) -> onnx.ModelProto:
     """With all its weights inside, so that the runtime opens no file that the graph names."""
     model = _parsed(spec.checkpoint)
     files = _data_files(spec, model)
@@ -109,7 +111,7 @@ def _is_from_rsl_rl(graph: onnx.GraphProto) -> bool:
     return ends == ["obs", "actions"] and bool(weights & {"mlp.0.weight", "actor.0.weight"})
 
 
-def complete(spec: OnnxSpec) -> OnnxSpec:
+def complete(spec: NetworkFileSpec) -> NetworkFileSpec:
     model = _parsed(spec.checkpoint)
     files = list(_data_files(spec, model).values())
     # Under a key, it is still found from a stored spec, whose paths have had links followed.
@@ -119,26 +121,28 @@ def complete(spec: OnnxSpec) -> OnnxSpec:
 
 
 def _state_pairs(
-    spec: OnnxSpec, inputs: list[str], outputs: list[str], environment: Environment
+    spec: NetworkFileSpec, inputs: list[str], outputs: list[str], environment: Environment
 ) -> dict[str, str]:
-    """The output that feeds each input for state."""
-    if spec.state is not None:
-        onnx_state.require_known(spec.state, inputs, outputs)
-        return spec.state
+    """Find the output that feeds each input for state, where the YAML does not say."""
     if len(inputs) == len(spec.input_keys or [""]):
         return {}
     keys = [part.key for part in environment.sensors.parts if part.key]
     spare = [each for each in inputs if not key_named_in(each, keys)]
-    pairs = onnx_state.paired_by_name(spare, outputs)
+    pairs = paired_by_name(spare, outputs)
     return pairs if len(pairs) < len(inputs) else {}
 
 
-def _graph(spec: OnnxSpec, environment: Environment) -> tuple[Graph, Runtime]:
+def _graph(
+    spec: NetworkFileSpec, environment: Environment, pairs: dict[str, str] | None
+) -> tuple[Graph, Runtime]:
     model, file = _whole(spec), shown(spec.checkpoint)
     session = open_session(model)
     declared = {each.name: input_of(each, file) for each in session.get_inputs()}
     outputs = [each.name for each in session.get_outputs()]
-    pairs = _state_pairs(spec, list(declared), outputs, environment)
+    if pairs is None:
+        pairs = _state_pairs(spec, list(declared), outputs, environment)
+    else:
+        require_known(pairs, list(declared), outputs)
     inputs = [each for name, each in declared.items() if name not in pairs]
     keys = keys_for(inputs, spec.input_keys, environment.sensors, file)
     others = [x for x in outputs if x not in pairs.values() or x.lower() in ("action", "actions")]
@@ -147,14 +151,16 @@ def _graph(spec: OnnxSpec, environment: Environment) -> tuple[Graph, Runtime]:
     runtime = Runtime(model, [*(x.name for x in inputs), *pairs], [action, *pairs.values()])
     runtime.session = session
     batch = next(iter(inputs[0].shape), 1)
-    start = [onnx_state.first_state(declared[each], batch or 1, file) for each in pairs]
+    start = [first_state(declared[each], batch or 1, file) for each in pairs]
     if pairs or batch == 1:
         return Stepped(runtime, inputs, keys, start, runtime.trace), runtime
     return Graph(lambda *arrays: runtime(*arrays)[0], inputs, keys, runtime.trace), runtime
 
 
-def load(spec: OnnxSpec, environment: Environment) -> ModulePolicy:
-    graph, runtime = _graph(spec, environment)
+def load(
+    spec: NetworkFileSpec, environment: Environment, state: dict[str, str] | None
+) -> ModulePolicy:
+    graph, runtime = _graph(spec, environment, state)
     victim = as_exported_victim(graph, spec, environment)
     steps = probes_for(victim, environment)
     if isinstance(graph, Stepped):
@@ -162,7 +168,7 @@ def load(spec: OnnxSpec, environment: Environment) -> ModulePolicy:
     if why_not := add_gradients(graph, runtime, steps):
         victim.has_gradients = False
         victim.loading_notes.append(f"The graph has no gradients, since {why_not}.")
-    if spec.state is None and (fed := runtime.outputs[1:]):
+    if state is None and (fed := runtime.outputs[1:]):
         pairs = ", ".join(map("{} feeds {}".format, fed, runtime.inputs[-len(fed) :]))
         victim.loading_notes.append(f"The graph's state starts at zero, and {pairs}.")
     return victim

@@ -1,40 +1,115 @@
-"""Loads TorchScript, `torch.export` and a pickled module."""
-
-from __future__ import annotations
+"""Loads TorchScript, `torch.export` and a pickled module, so that they run on any device."""
 
 import re
 import zipfile
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils import _pytree
 
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.batch import Environment
-from robustgate.formats import probes
-from robustgate.formats.exported.portable import free_program, read_script
+from robustgate.formats import conventions
 from robustgate.formats.exported.script_state import StatefulScript, with_own_state
 from robustgate.formats.graph import Graph, Input, keys_for, picked
+from robustgate.formats.keys import NetworkFileSpec
 from robustgate.formats.module_setup import as_victim
 from robustgate.formats.rsl_rl.config import Config, config_of_export
 from robustgate.formats.statistics import declared, with_statistics_settled
 from robustgate.policy.module_policy import ModulePolicy
 from robustgate.policy.protocol import Observation
 
-if TYPE_CHECKING:
-    from robustgate.formats.exported import ExportedSpec
-
-
-AnySpec = TypeVar("AnySpec", bound="ExportedSpec")
+AnySpec = TypeVar("AnySpec", bound=NetworkFileSpec)
 
 _RSL_RL_EXPORTER = re.compile(rb"class _Torch((MLP|LSTM|GRU)Model|PolicyExporter)\(")
+
+
+def _constants(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        if node.kind() == "prim::Constant":
+            yield node
+        for inner in node.blocks():
+            yield from _constants(inner)
+
+
+def _first_tensor(graph: Any, value: Any) -> Any:
+    """Adds the nodes that take a tensor out of an input, which may be a dict, list or tuple."""
+    kind = value.type().kind()
+    if "Tensor" not in str(value.type()) or kind == "ClassType":
+        return None
+    if kind == "DictType":
+        return _first_tensor(graph, graph.insert("aten::values", [value]))
+    if kind == "ListType":
+        first = graph.insert("aten::__getitem__", [value, graph.insertConstant(0)])
+        return _first_tensor(graph, first)
+    if kind == "TupleType":
+        types = value.type().elements()
+        parts = graph.insertNode(graph.create("prim::TupleUnpack", [value], len(types))).outputs()
+        return _first_among(graph, [x.setType(y) for x, y in zip(parts, types, strict=True)])
+    return value if kind == "TensorType" else None
+
+
+def _first_among(graph: Any, values: list[Any]) -> Any:
+    plain_first = sorted(values, key=lambda value: value.type().kind() != "TensorType")
+    return next(filter(None, (_first_tensor(graph, value) for value in plain_first)), None)
+
+
+def _free_graph(graph: Any) -> None:
+    nodes = list(_constants(graph))
+    devices = [x for x in nodes if x.output().type().kind() == "DeviceObjType"]
+    tensors = [x for x in nodes if isinstance(x.output().toIValue(), Tensor) and x.t("value").ndim]
+    if not (devices or tensors):
+        return
+    with graph.insert_point_guard(next(iter(graph.nodes()))):
+        given = _first_among(graph, list(graph.inputs()))
+        if given is None:  # such as `initial_state`, whose result is moved afterwards
+            for node in devices:
+                node.s_("value", "cpu")
+        else:
+            device = graph.insert("prim::device", [given])
+            for node in devices:
+                node.output().replaceAllUsesWith(device)
+            for node in tensors:
+                moved = graph.insert("aten::to", [graph.insertConstant(node.t("value")), device])
+                node.output().replaceAllUsesWith(moved)
+
+
+def read_script(file: Path | IO[bytes]) -> torch.jit.ScriptModule:
+    """Frees each graph before its first call, after which torch runs a copy of it."""
+    try:  # torch 2.16 still has the loader, but no longer as `torch.jit.load`
+        from torch.jit._serialization import load
+    except ImportError:
+        raise GateError(
+            f"torch {torch.__version__} cannot read TorchScript. Export the policy to ONNX, or "
+            "run: pip install 'torch<2.17'"
+        ) from None
+    module = load(file, "cpu")
+    for part in module.modules():
+        for name in part._c._method_names():
+            _free_graph(part._c._get_method(name).graph)
+    return module
+
+
+def free_program(module: fx.GraphModule) -> fx.GraphModule:
+    graph = module.graph
+    inputs = [node for node in graph.nodes if node.op == "placeholder"]
+    with graph.inserting_after(inputs[-1]):
+        device = graph.call_function(getattr, (inputs[0], "device"))
+    for node in list(graph.nodes):
+        node.args, node.kwargs = fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda x: device if isinstance(x, torch.device) else x
+        )
+    module.recompile()
+    return module
 
 
 class _Flat(nn.Module):
     """An exported program that takes its inputs one after another, however they were nested."""
 
-    def __init__(self, program: torch.export.ExportedProgram, spec: ExportedSpec) -> None:
+    def __init__(self, program: torch.export.ExportedProgram, spec: NetworkFileSpec) -> None:
         super().__init__()
         self.program, self._nesting = free_program(program.module()), program.call_spec.in_spec
         self._choice = spec.output_name, shown(spec.checkpoint)
@@ -44,7 +119,7 @@ class _Flat(nn.Module):
         return picked(self.program(*arguments, **keywords), *self._choice)
 
 
-def _exported_program(spec: ExportedSpec, environment: Environment) -> Graph:
+def _exported_program(spec: NetworkFileSpec, environment: Environment) -> Graph:
     program, inputs = torch.export.load(spec.checkpoint), []
     for node in program.graph.nodes:
         if node.name in program.graph_signature.user_inputs:
@@ -55,7 +130,7 @@ def _exported_program(spec: ExportedSpec, environment: Environment) -> Graph:
     return Graph(_Flat(program, spec), inputs, keys)
 
 
-def _is_from_rsl_rl(spec: ExportedSpec) -> bool:
+def _is_from_rsl_rl(spec: NetworkFileSpec) -> bool:
     if spec.format != "torchscript" or not zipfile.is_zipfile(spec.checkpoint):
         return False
     with zipfile.ZipFile(spec.checkpoint) as archive:
@@ -79,11 +154,11 @@ def settled(spec: AnySpec, is_from_rsl_rl: bool) -> AnySpec:
     return spec.model_copy(update=unset).with_companions(*filter(None, [config]))
 
 
-def complete(spec: ExportedSpec) -> ExportedSpec:
+def complete(spec: NetworkFileSpec) -> NetworkFileSpec:
     return settled(spec, _is_from_rsl_rl(spec))
 
 
-def as_exported_victim(made: object, spec: ExportedSpec, environment: Environment) -> Any:
+def as_exported_victim(made: object, spec: NetworkFileSpec, environment: Environment) -> Any:
     origin = f"{shown(spec.checkpoint)} holds"
     return as_victim(made, spec, environment, origin, declared(spec.normalize))
 
@@ -91,13 +166,13 @@ def as_exported_victim(made: object, spec: ExportedSpec, environment: Environmen
 def probes_for(victim: ModulePolicy, environment: Environment) -> list[Observation]:
     """As its network takes them. None if its statistics do not fit, as inspecting it will say."""
     try:
-        return [victim.prepared(each) for each in probes.episodes(environment)]
+        return [victim.prepared(each) for each in conventions.episodes(environment)]
     except (RuntimeError, GateError):
         return []
 
 
 def _stateful(
-    module: torch.jit.ScriptModule, spec: ExportedSpec, environment: Environment
+    module: torch.jit.ScriptModule, spec: NetworkFileSpec, environment: Environment
 ) -> StatefulScript | None:
     plain = ModulePolicy(module.eval(), environment.actions)
     for plain.channels_first in (False, True)[: 1 + bool(environment.sensors.images)]:
@@ -107,7 +182,7 @@ def _stateful(
     return None
 
 
-def _script(spec: ExportedSpec, environment: Environment) -> Any:
+def _script(spec: NetworkFileSpec, environment: Environment) -> Any:
     module = read_script(spec.checkpoint)
     is_plain = hasattr(module, "forward") and not hasattr(module, "observe")
     stateful = _stateful(module, spec, environment) if is_plain else None
@@ -123,7 +198,7 @@ def _script(spec: ExportedSpec, environment: Environment) -> Any:
     return victim
 
 
-def load(spec: ExportedSpec, environment: Environment) -> Any:
+def load(spec: NetworkFileSpec, environment: Environment) -> Any:
     if spec.format == "torch_export":
         graph = _exported_program(spec, environment)
         victim = as_exported_victim(graph, spec, environment)

@@ -25,9 +25,10 @@ class R2DreamerSpec(WithConfig):
     def complete(self) -> VictimSpec:
         from robustgate.formats.r2dreamer.loader import complete
 
-        return complete(self)
+        return complete(self, self.config)
 
     def load(self, environment: Environment) -> object:
         from robustgate.formats.r2dreamer.loader import load
 
-        return load(self, environment)
+        assert self.config is not None
+        return load(self.checkpoint, self.config, environment)

@@ -1,35 +1,239 @@
-"""Finds a run's files, and checks its weights against the environment."""
-
-from __future__ import annotations
+"""Rebuilds an r2dreamer agent from its weights and its run's Hydra config."""
 
 import math
+import re
+from functools import reduce
+from operator import getitem
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from gymnasium import spaces
+import torch
+import yaml
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+from torch.nn import functional
 
+from robustgate.config.base import parse_number
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.batch import Environment
 from robustgate.envs.sensors import Sensor
-from robustgate.formats.hub import fetched_beside
-from robustgate.formats.keys import completed_env
-from robustgate.formats.r2dreamer.config import Config
-from robustgate.formats.r2dreamer.model import Dreamer
-from robustgate.formats.weights import Weights, load_tensors, require_understood
+from robustgate.formats.dreamer import Belief, DreamerBase, read_agent
+from robustgate.formats.files import fetched_beside
+from robustgate.formats.keys import WithConfig, completed_env
+from robustgate.formats.weights import Weights
 
-if TYPE_CHECKING:
-    from robustgate.formats.r2dreamer import R2DreamerSpec
-
-
+_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+_LONG_DOMAINS = ("ball_in_cup", "point_mass", "humanoid_CMU")
+_MATCHES_NOTHING = ("$^", "^$")
+_SIMULATORS_LIMIT = {"dmc": 1000, "metaworld": 500}
+_EPSILON = 1e-4
 _FOR_TRAINING_ONLY = (
     *("_frozen_", "_slow_value.", "return_ema.", "cont.", "decoder.", "prj."),
     *("_prototypes", "obs_proj.", "feat_proj.", "_ema_"),  # DreamerPro
 )
 
 
-def complete(spec: R2DreamerSpec) -> R2DreamerSpec:
+class Config:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._data = yaml.safe_load(path.read_bytes())
+        except yaml.YAMLError as error:
+            raise GateError(f"{shown(path)} is not valid YAML: {error}") from None
+
+    def __getitem__(self, key: str) -> Any:
+        """The value at a dotted key. Hydra saves `${...}` unresolved."""
+        try:
+            value = reduce(getitem, key.split("."), self._data)
+        except (KeyError, TypeError):
+            raise GateError(
+                f"{shown(self._path)} lacks {key}, so it is not an r2dreamer run's config"
+            ) from None
+        reference = isinstance(value, str) and _REFERENCE.fullmatch(value)
+        return self[reference[1]] if reference else value
+
+    def number(self, key: str) -> float:
+        return parse_number(self[key])
+
+    def reads(self, encoder: str, key: str) -> bool:
+        """Whether the `cnn` or `mlp` encoder was given this observation key."""
+        return bool(re.match(self[f"model.encoder.{encoder}_keys"], key))
+
+    def environment(self) -> dict[str, Any]:
+        """The `env:` mapping of training, or as much of it as we can build."""
+        suite, _, task = self["env.task"].partition("_")
+        if suite not in _SIMULATORS_LIMIT:
+            return {}
+        repeat = int(self.number("env.action_repeat"))
+        limit = min(int(self.number("env.time_limit")), _SIMULATORS_LIMIT[suite])
+        name, camera = _dm_control(task) if suite == "dmc" else self._meta_world(task)
+        return {
+            "id": f"{suite}/{name}",
+            "action_repeat": repeat,
+            "max_steps": limit // repeat,
+            "pixels": {"size": self["env.size"], **camera} if self.reads("cnn", "image") else None,
+            "state": self["model.encoder.mlp_keys"] not in _MATCHES_NOTHING,
+        }
+
+    def _meta_world(self, task: str) -> tuple[str, dict[str, Any]]:
+        camera = self["env.camera"]
+        moved = {"camera_position": (0.75, 0.075, 0.7), "flip": True}
+        return f"{task}-v3", {"camera": camera, **(moved if camera == "corner2" else {})}
+
+
+def _dm_control(task: str) -> tuple[str, dict[str, Any]]:
+    domain = next((name for name in _LONG_DOMAINS if task.startswith(name)), task.split("_")[0])
+    camera = {"quadruped": 2, "fish": 3}.get(domain, 0)
+    return f"{domain}-{task[len(domain) + 1 :]}", {"camera": camera}
+
+
+class Norm(nn.Module):
+    def __init__(self, weights: Weights, name: str) -> None:
+        super().__init__()
+        self.scale = weights.take(f"{name}.weight")
+
+    def forward(self, features: Tensor) -> Tensor:
+        return functional.rms_norm(features, self.scale.shape, self.scale, _EPSILON)
+
+
+class BlockLinear(nn.Module):
+    def __init__(self, weights: Weights, name: str) -> None:
+        super().__init__()
+        self.weight, self.bias = weights.take(f"{name}.weight"), weights.take(f"{name}.bias")
+
+    def forward(self, features: Tensor) -> Tensor:
+        blocks = features.unflatten(1, (self.weight.shape[2], -1))
+        return torch.einsum("bgi,oig->bgo", blocks, self.weight).flatten(1) + self.bias
+
+
+def stack(
+    weights: Weights, linear: str, norm: str, activation: type[nn.Module], blocks: bool = False
+) -> list[nn.Module]:
+    """Layers named `linear` and `norm` with 0, 1 and so on appended, as many as there are."""
+    layers: list[nn.Module] = []
+    while f"{linear}{(index := len(layers) // 3)}.weight" in weights:
+        name = f"{linear}{index}"
+        layers.append(BlockLinear(weights, name) if blocks else weights.linear(name))
+        layers += [Norm(weights, f"{norm}{index}"), activation()]
+    return layers
+
+
+class ConvStage(nn.Module):
+    """Takes and gives (batch, height, width, channel)."""
+
+    def __init__(self, weights: Weights, conv: str, norm: str) -> None:
+        super().__init__()
+        self.weight, self.bias = weights.take(f"{conv}.weight"), weights.take(f"{conv}.bias")
+        self.norm = Norm(weights, norm)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = functional.conv2d(images.permute(0, 3, 1, 2), self.weight, self.bias, padding="same")
+        return self.norm(functional.max_pool2d(maps, 2).permute(0, 2, 3, 1))
+
+
+class ImageEncoder(nn.Module):
+    def __init__(self, weights: Weights, prefix: str, activation: type[nn.Module]) -> None:
+        super().__init__()
+        self.stages = nn.Sequential()
+        while f"{prefix}.{(index := 2 * len(self.stages))}.weight" in weights:
+            self.stages.append(ConvStage(weights, f"{prefix}.{index}", f"{prefix}.{index + 2}"))
+            self.stages.append(activation())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.stages(images - 0.5).permute(0, 3, 1, 2).flatten(1)
+
+
+class Core(nn.Module):
+    """The block GRU that turns the last step's state and action into this step's memory."""
+
+    def __init__(self, weights: Weights, activation: type[nn.Module]) -> None:
+        super().__init__()
+        at = "rssm._deter_net._dyn_"
+        linears = [weights.linear(f"{at}in{index}.0") for index in range(3)]
+        self.input_sizes = [linear.in_features for linear in linears]
+        self.inputs = nn.ModuleList(
+            nn.Sequential(linear, Norm(weights, f"{at}in{index}.1"), activation())
+            for index, linear in enumerate(linears)
+        )
+        hidden = stack(weights, f"{at}hid.dyn_hid_", f"{at}hid.norm_", activation, blocks=True)
+        gates = BlockLinear(weights, f"{at}gru")
+        self.blocks, self.gates = gates.weight.shape[2], nn.Sequential(*hidden, gates)
+
+    def forward(self, deter: Tensor, stoch: Tensor, action: Tensor) -> Tensor:
+        parts = (deter, stoch, action / action.abs().clamp(min=1).detach())
+        shared = torch.cat([layer(x) for layer, x in zip(self.inputs, parts, strict=True)], 1)
+        memory = deter.unflatten(1, (self.blocks, -1))
+        joined = torch.cat([memory, shared[:, None].expand(-1, self.blocks, -1)], 2)
+        gates = self.gates(joined.flatten(1)).unflatten(1, (self.blocks, 3, -1))
+        reset, candidate, update = gates.unbind(2)
+        return memory.lerp((reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid()).flatten(1)
+
+
+def two_hot_mean(logits: Tensor) -> Tensor:
+    """The outer bins are near 5e8, so each is summed with its mirror image before the rest."""
+    count = logits.shape[1]
+    # The lower half as training spaced it, which stops short of the centre for an odd count.
+    exponents = torch.linspace(-20, 0, (count + 1) // 2, device=logits.device)[: count // 2]
+    sizes, chances = exponents.abs().expm1(), logits.softmax(1)
+    return (chances.flip(1)[:, : count // 2] * sizes - chances[:, : count // 2] * sizes).sum(1)
+
+
+class Dreamer(DreamerBase):
+    core: Core
+
+    def __init__(
+        self,
+        weights: Weights,
+        config: Config,
+        image_keys: list[str],
+        vector_keys: list[str],
+        actions: Space,
+    ) -> None:
+        super().__init__(image_keys, vector_keys, actions)
+
+        def activation(part: str) -> type[nn.Module]:
+            return getattr(nn, config[f"model.{part}.act"])
+
+        def head(name: str, part: str) -> nn.Sequential:
+            at = f"{name}.mlp.layers.{name}_"
+            hidden = stack(weights, f"{at}linear", f"{at}norm", activation(part))
+            return nn.Sequential(*hidden, weights.linear(f"{name}.last"))
+
+        def latent_head(name: str) -> nn.Sequential:
+            at = f"rssm._{name}.{name}_"
+            hidden = stack(weights, at, f"{at}n_", activation("rssm"))
+            classes = int(config.number("model.rssm.discrete"))
+            logits = weights.linear(f"{at}logit")
+            return nn.Sequential(*hidden, logits, nn.Unflatten(1, (-1, classes)))
+
+        if image_keys:
+            self.cnn = ImageEncoder(weights, "encoder.encoders.0.layers", activation("encoder.cnn"))
+        if vector_keys:
+            at = f"encoder.encoders.{int(bool(image_keys))}.layers.mlp_encoder_"
+            layers = stack(weights, f"{at}linear", f"{at}norm", activation("encoder.mlp"))
+            self.mlp = nn.Sequential(*layers)
+        self.takes_symlog = bool(config["model.encoder.mlp.symlog_inputs"])
+        self.core = Core(weights, activation("rssm"))
+        self.posterior_head, self.prior_head = latent_head("obs_net"), latent_head("img_net")
+        self.actor, self.value_head = head("actor", "actor"), head("value", "critic")
+        self.reward_head = head("reward", "reward")
+        self.uniform_mix = config.number("model.rssm.unimix_ratio")
+        self.discount = 1 - 1 / config.number("model.horizon")
+
+    def initial_state(self, batch: int) -> Tensor:
+        weight = next(self.core.parameters())
+        return self.core(*(weight.new_zeros(batch, size) for size in self.core.input_sizes))
+
+    def value(self, belief: Belief) -> Tensor:
+        return two_hot_mean(self.value_head(self.latent(belief)))
+
+    def reward(self, belief: Belief) -> Tensor:
+        return two_hot_mean(self.reward_head(self.latent(belief)))
+
+
+def complete(spec: WithConfig, named: Path | None) -> WithConfig:
     weights = spec.checkpoint / "latest.pt" if spec.checkpoint.is_dir() else spec.checkpoint
-    config = spec.config or fetched_beside(weights, spec.USUAL_CONFIG)
+    config = named or fetched_beside(weights, spec.USUAL_CONFIG)
     if not weights.is_file():
         raise GateError(f"the run folder {shown(spec.checkpoint)} has no latest.pt")
     if not config.is_file():
@@ -48,9 +252,8 @@ def complete(spec: R2DreamerSpec) -> R2DreamerSpec:
     return spec.model_copy(update=update)
 
 
-def load(spec: R2DreamerSpec, environment: Environment) -> Dreamer:
-    assert spec.config is not None
-    config, weights = Config(spec.config), read_agent(spec.checkpoint)
+def load(checkpoint: Path, config_file: Path, environment: Environment) -> Dreamer:
+    config, weights = Config(config_file), read_agent(checkpoint)
     images, vectors = _inputs(config, weights, environment)
     _require_actor(config, environment)
     _require_depths(config, weights, bool(images), bool(vectors))
@@ -66,14 +269,6 @@ def load(spec: R2DreamerSpec, environment: Environment) -> Dreamer:
             f"{environment.spec.id} takes {given}. Check env.id."
         )
     return model
-
-
-def read_agent(path: Path) -> Weights:
-    saved = load_tensors(path, shown(path))
-    if not isinstance(saved, dict) or "agent_state_dict" not in saved:
-        raise GateError(f"{shown(path)} has no agent_state_dict, so Dreamer did not write it")
-    require_understood(saved.keys() - {"agent_state_dict"}, shown(path))
-    return Weights(saved["agent_state_dict"])
 
 
 def _inputs(

@@ -7,7 +7,7 @@ import yaml
 
 from robustgate.config.base import parse_number
 from robustgate.core.errors import GateError, shown
-from robustgate.formats.hub import fetched_beside
+from robustgate.formats.files import fetched_beside
 
 RSL_RL_CONFIG = "params/agent.yaml"
 

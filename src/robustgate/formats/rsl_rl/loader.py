@@ -1,10 +1,9 @@
 """Format `rsl_rl`: the actor or student of any release, with or without memory."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -13,16 +12,19 @@ from torch import Tensor, nn
 from robustgate.core.errors import GateError, shown, unknown
 from robustgate.core.noise import Noise
 from robustgate.envs.batch import Environment
-from robustgate.formats.rsl_rl.config import RSL_RL_CONFIG, Config, config_beside
+from robustgate.formats.keys import Clip
+from robustgate.formats.rsl_rl.config import Config
 from robustgate.formats.sb3.normaliser import Normaliser
-from robustgate.formats.state_dicts import flat, require_one_array
-from robustgate.formats.weights import Weights, load_tensors, plain_names, require_understood
+from robustgate.formats.weights import (
+    Weights,
+    flat,
+    load_tensors,
+    plain_names,
+    require_one_array,
+    require_understood,
+)
 from robustgate.policy.module_policy import ModulePolicy
 from robustgate.policy.protocol import Decision, Observation
-
-if TYPE_CHECKING:
-    from robustgate.formats.rsl_rl import RslRlSpec
-
 
 _ACTIVATIONS = {
     **dict(elu=nn.ELU, selu=nn.SELU, relu=nn.ReLU, crelu=nn.CELU, lrelu=nn.LeakyReLU, tanh=nn.Tanh),
@@ -31,7 +33,6 @@ _ACTIVATIONS = {
 }
 _EPSILON = 1e-2
 _PARTS = ("actor", "student", "critic")
-_OWN_CLASSES = r"(.*[.:])?((ActorCritic|StudentTeacher)(Recurrent)?|(MLP|RNN)Model)"
 _OLDER_NAMES = {
     r"(actor|student|critic|teacher)\.": r"\1.mlp.",
     r"(actor|student|critic|teacher)_obs_normalizer\.": r"\1.obs_normalizer.",
@@ -40,9 +41,9 @@ _OLDER_NAMES = {
 _NOISE = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
 
 
-def _read(spec: RslRlSpec) -> tuple[Weights, str]:
+def read_weights(checkpoint: Path) -> tuple[Weights, str]:
     """The weights of any release under the newest one's names, and the part that acts."""
-    saved, name = load_tensors(spec.checkpoint, shown(spec.checkpoint)), shown(spec.checkpoint)
+    saved, name = load_tensors(checkpoint, shown(checkpoint)), shown(checkpoint)
     saved, named = dict(saved) if isinstance(saved, Mapping) else {}, {}
     for key, tensor in plain_names(saved.pop("model_state_dict", {})).items():
         older = next((each for each in _OLDER_NAMES if re.match(each, key)), None)
@@ -182,33 +183,14 @@ class RecurrentActorCritic(ActorCritic):
         return belief.after, self.critic.remember(belief.rows, belief.critics)[1]
 
 
-def _activation(spec: RslRlSpec, config: Config, part: str) -> str:
+def _activation(declared: str | None, config: Config, part: str) -> str:
     trained = str(config.of(part, "activation") or "").lower()
-    if part != "critic" and trained and spec.activation not in (None, trained):
+    if part != "critic" and trained and declared not in (None, trained):
         raise GateError(
             f"{config.name} has the activation {trained}, and the victim file has "
-            f"{spec.activation}. Remove `activation`, or set `config: false`."
+            f"{declared}. Remove `activation`, or set `config: false`."
         )
-    return trained or spec.activation or "elu"
-
-
-def complete(spec: RslRlSpec) -> RslRlSpec:
-    path = config_beside(spec.checkpoint) if spec.config is None else spec.config
-    config, part = Config(path), _read(spec)[1]
-    if path and not config.is_rsl_rls:
-        raise GateError(
-            f"{config.name} is not rsl_rl's. Name that under `config`, or set `config: false`."
-        )
-    notes, kind = [], config.of(part, "class_name")
-    if not (spec.activation or config.of(part, "activation")):
-        notes.append(f"No {RSL_RL_CONFIG} gives the activation, so it is rsl_rl's default, elu.")
-    if spec.clip_actions is None and not path:
-        notes.append("Actions are not clipped, as in rsl_rl. Set `clip_actions` if training did.")
-    if kind and not re.fullmatch(_OWN_CLASSES, str(kind)):
-        notes.append(
-            f"The run's class {kind} is not rsl_rl's own, and is taken to act as those do."
-        )
-    return spec.model_copy(update={"config": path}).noting(*notes)
+    return trained or declared or "elu"
 
 
 def _require_same_run(config: Config, part: str, actor: _Model, file: str) -> None:
@@ -235,25 +217,27 @@ def _critic(weights: Weights, activation: str, inputs: int) -> _Model | None:
     return critic if critic.inputs == inputs and not weights.under("critic.") else None
 
 
-def load(spec: RslRlSpec, environment: Environment) -> Actor:
+def load(
+    checkpoint: Path, config: Config, environment: Environment, activation: str | None, clip: Clip
+) -> Actor:
     require_one_array(environment)
-    (weights, part), config, file = _read(spec), Config(spec.config), shown(spec.checkpoint)
-    actor = _Model(weights, part, _activation(spec, config, part))
+    (weights, part), file = read_weights(checkpoint), shown(checkpoint)
+    actor = _Model(weights, part, _activation(activation, config, part))
     _require_same_run(config, part, actor, file)
     noise = [name for each in _NOISE for name in (each, f"{part}.{each}") if name in weights]
     # With no noise of its own, an actor may give two numbers for each action.
     is_double = not noise and actor.widths[-1] == 2 * spaces.flatdim(environment.actions)
     mode = _Mode(weights, part, config, is_double)
-    critic = _critic(weights, _activation(spec, config, "critic"), actor.inputs)
+    critic = _critic(weights, _activation(activation, config, "critic"), actor.inputs)
     weights.discard("critic.", "teacher.", *noise)
     weights.finish()
-    clip = config.clip_actions if spec.clip_actions is None else spec.clip_actions
+    clip = config.clip_actions if clip is None else clip
     kind = RecurrentActor if actor.cells else Actor
     if critic:
         kind = RecurrentActorCritic if actor.cells or critic.cells else ActorCritic
     policy = kind(actor, mode, environment.actions, clip)
     policy.add_module("critic", critic)
-    if is_double and not (mode.is_squashed or spec.config):
+    if is_double and not (mode.is_squashed or config.name):
         policy.loading_notes.append(
             "The actor gives two numbers an action, which are taken for a Gaussian's mean and "
             "spread. For a Beta distribution, name the run's agent.yaml under `config`."

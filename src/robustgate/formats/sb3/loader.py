@@ -1,10 +1,8 @@
 """Format `sb3`: finds what training used, and picks the policy's family."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -13,25 +11,27 @@ from robustgate.envs.batch import Environment
 from robustgate.envs.settings import env_from
 from robustgate.formats.base import Recognised
 from robustgate.formats.files import downloaded
+from robustgate.formats.keys import Sb3Keys
 from robustgate.formats.sb3.archive import Archive, SavedArray, read_archive
-from robustgate.formats.sb3.features import Inputs
 from robustgate.formats.sb3.normaliser import read_statistics
 from robustgate.formats.sb3.pairing import Pairing
 from robustgate.formats.sb3.policies import (
     ActorCritic,
+    Inputs,
     MaskableActorCritic,
     QNetwork,
     RecurrentActorCritic,
     SearchedActor,
     SquashedActor,
 )
-from robustgate.formats.sb3.training import as_trained
-from robustgate.formats.sb3.zoo import ZooRun, checkpoint_in, in_its_snapshot, unclaimed_settings
+from robustgate.formats.sb3.zoo import (
+    ZooRun,
+    as_trained,
+    checkpoint_in,
+    in_its_snapshot,
+    unclaimed_settings,
+)
 from robustgate.formats.weights import Weights
-
-if TYPE_CHECKING:
-    from robustgate.formats.sb3 import Sb3Spec
-
 
 _Family = tuple[type[ActorCritic | QNetwork | SquashedActor | SearchedActor], str]
 
@@ -61,7 +61,7 @@ def family_of(archive: Archive) -> _Family:
     return _FAMILIES[archive.policy_module]
 
 
-def complete(spec: Sb3Spec) -> Sb3Spec:
+def complete(spec: Sb3Keys) -> Sb3Keys:
     """Name the normaliser and wrappers that will be used, so that the report holds them."""
     checkpoint = _file_of(spec)
     archive, former = read_archive(checkpoint), spec.replaced
@@ -91,12 +91,12 @@ def complete(spec: Sb3Spec) -> Sb3Spec:
     )
 
 
-def _file_of(spec: Sb3Spec) -> Path:
+def _file_of(spec: Sb3Keys) -> Path:
     path = spec.checkpoint
     return checkpoint_in(path) if path.is_dir() else in_its_snapshot(path)
 
 
-def _run_of(spec: Sb3Spec, checkpoint: Path) -> ZooRun | None:
+def _run_of(spec: Sb3Keys, checkpoint: Path) -> ZooRun | None:
     if spec.config is not None:
         return ZooRun.at(spec.config) if spec.config else None
     if run := ZooRun.beside(checkpoint):
@@ -131,7 +131,7 @@ def _as_the_zip_implies(
     return env, notes
 
 
-def _own_statistics(pairing: Pairing, former: Sb3Spec | None) -> Path | None:
+def _own_statistics(pairing: Pairing, former: Sb3Keys | None) -> Path | None:
     """`former` is the victim that a candidate replaces, which tells what to expect."""
     said = former.vecnormalize if former else None
     before = _pairing_of(former) if former else None
@@ -149,7 +149,7 @@ def _own_statistics(pairing: Pairing, former: Sb3Spec | None) -> Path | None:
     return None
 
 
-def _pairing_of(spec: Sb3Spec) -> Pairing | None:
+def _pairing_of(spec: Sb3Keys) -> Pairing | None:
     """None where the checkpoint is gone, which a candidate does not need."""
     with suppress(GateError):
         checkpoint = _file_of(spec)
@@ -162,10 +162,10 @@ def _has_statistics(pairing: Pairing) -> bool:
         found = pairing.find()
     except GateError:
         return pairing.is_expected is not False
-    return bool(found and read_statistics(found).timesteps)
+    return bool(found and read_statistics(found).moments)
 
 
-def load(spec: Sb3Spec, environment: Environment) -> nn.Module:
+def load(spec: Sb3Keys, environment: Environment) -> nn.Module:
     archive = read_archive(spec.checkpoint)
     family, _ = family_of(archive)
     archive.require_known_features()

@@ -20,6 +20,9 @@ _NUMPY_BUILDERS = {
 }
 
 
+_EPSILON, _CLIP = 1e-8, 10.0  # Gymnasium's, CleanRL's and VecNormalize's
+
+
 class _Inert(dict):
     """Stands in for any class or function that a pickle names, and only keeps its state."""
 
@@ -56,25 +59,54 @@ class Normaliser(nn.Module):
 @dataclass(frozen=True)
 class Statistics:
     file: Path
-    timesteps: dict[str | None, np.ndarray]
+    moments: dict[str | None, np.ndarray]
     """Mean and deviation, stacked. By key that was normalised, or under None for a single array."""
     limit: float
     samples: float
     """How many observations they were taken over."""
 
 
+def unpickled(path: Path) -> Any:
+    with path.open("rb") as file:
+        return _ArraysOnly(file).load()
+
+
+def _fields(saved: object) -> Any:
+    """Of an object that was unpickled without its class."""
+    return getattr(saved, "state", None) or saved
+
+
+def moments_of(saved: object) -> tuple[dict[str | None, np.ndarray], float, float]:
+    """Read a VecNormalize, a RunningMeanStd, or a mapping of the fields of either.
+
+    Returns the `moments`, `limit` and `samples` of `Statistics`.
+    """
+    settings, moments, samples = _fields(saved), {}, 0.0
+    running = _fields(settings.get("obs_rms", settings)) if settings.get("norm_obs", True) else {}
+    is_one_array = not isinstance(running.get("mean", {}), dict)
+    for key, part in ({None: running} if is_one_array else running).items():
+        fields = _fields(part)
+        mean = np.asarray(fields["mean"], float)
+        if "var" in fields:
+            deviation = np.sqrt(
+                np.asarray(fields["var"], float) + settings.get("epsilon", _EPSILON)
+            )
+        else:
+            deviation = np.asarray(fields["std"], float)
+        if not (np.isfinite(mean).all() and (deviation > 0).all()):
+            raise ValueError("not a mean and a deviation")
+        moments[key] = np.stack([mean, deviation.reshape(mean.shape)])
+        samples = max(samples, float(np.max(fields.get("count", 0))))
+    return moments, float(settings.get("clip_obs", settings.get("clip", _CLIP))), samples
+
+
 def read_statistics(path: Path) -> Statistics:
+    """Read only a whole VecNormalize, whose own settings leave nothing to assume."""
     try:
-        with path.open("rb") as file:
-            settings = _ArraysOnly(file).load().state
-        running = settings["obs_rms"] if settings["norm_obs"] else {}
-        by_key = {None: running} if isinstance(running, _Inert) else running
-        timesteps = {
-            key: np.stack([each.state["mean"], np.sqrt(each.state["var"] + settings["epsilon"])])
-            for key, each in by_key.items()
-        }
-        samples = max((float(each.state["count"]) for each in by_key.values()), default=0)
-        return Statistics(path, timesteps, float(settings["clip_obs"]), samples)
+        settings = unpickled(path).state
+        if missing := {"norm_obs", "epsilon", "clip_obs"} - settings.keys():
+            raise KeyError(missing)
+        return Statistics(path, *moments_of(settings))
     except Exception as error:  # a damaged pickle can fail in any way
         raise GateError(
             f"{shown(path)} is truncated or is not what VecNormalize.save() writes"

@@ -1,4 +1,4 @@
-"""The RL Baselines3 Zoo's folders.
+"""The RL Baselines3 Zoo's folders, and the task that a run's settings describe.
 
 A run is `ALGO/ENV_1/ENV.zip`, with its settings in `ENV_1/ENV/`. On the Hub they lie beside
 `ALGO-ENV.zip`.
@@ -11,34 +11,34 @@ from typing import Any, Self
 
 import yaml
 
+from robustgate.config.document import ORDERED_DICT, Code, InertLoader
 from robustgate.core.errors import GateError, shown
+from robustgate.envs.settings import EnvSpec, Wrapper
+from robustgate.envs.wrapper_roles import Role, class_name, role_of, training_switches
 from robustgate.formats.sb3.archive import checkpoints_in
 
-_ORDERED = "object/apply:collections.OrderedDict"
 _EVALUATION_KEYS = ("env_wrapper", "vec_env_wrapper", "normalize", "frame_stack", "env_kwargs")
-
-
-class Code(str):
-    """Stands where a config holds a Python object: the dotted name of a class, or else its tag."""
-
-
-class _InertLoader(yaml.SafeLoader):
-    """The zoo writes Python tags. This reads what they hold as data, and runs none."""
-
-
-def _untagged(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> object:
-    if isinstance(node, yaml.SequenceNode) and tag in ("tuple", _ORDERED):
-        items = loader.construct_sequence(node, deep=True)
-        return dict(*items) if tag == _ORDERED else items
-    return Code(tag.removeprefix("name:"))
-
-
-_InertLoader.add_multi_constructor("tag:yaml.org,2002:python/", _untagged)
+# The config came with the checkpoint, so it may name only these modules, under any of their names.
+_MODULES = {
+    r"gym(nasium)?\.wrappers": "gymnasium.wrappers",
+    r"stable_baselines3\.common\.atari_wrappers": "stable_baselines3.common.atari_wrappers",
+    r"stable_baselines3\.common\.(vec_env|monitor)": "stable_baselines3.common.vec_env",
+    r"sb3_contrib\.common\.wrappers": "sb3_contrib.common.wrappers",
+    r"(rl_zoo3|utils)\.wrappers": "rl_zoo3.wrappers",
+}
+_REBUILT = {
+    "TimeFeatureWrapper": "TimeFeature",
+    "HistoryWrapper": "History",
+    "HistoryWrapperObsDict": "History",
+    "FrameSkip": "FrameSkip",
+    "ActionSmoothingWrapper": "ActionSmoothing",
+}
+_INSIDE_THE_VICTIM = ("VecFrameStack", "VecNormalize", "VecTransposeImage")
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return dict(yaml.load(path.read_bytes(), _InertLoader) or {}) if path.is_file() else {}
+        return dict(yaml.load(path.read_bytes(), InertLoader) or {}) if path.is_file() else {}
     except (yaml.YAMLError, TypeError, ValueError) as error:
         raise GateError(
             f"{shown(path)} is not a mapping of settings, as the RL Zoo writes. Restore it, or set "
@@ -83,7 +83,7 @@ def _is_the_zoos(config: Path) -> bool:
     text = config.read_text(errors="replace") if config.is_file() else ""
     has_its_keys = all(re.search(f"(?m)^{key}:", text) for key in ("policy", "n_timesteps"))
     has_arguments = config.with_name("args.yml").is_file()
-    return bool(text) and (_ORDERED in text or has_its_keys or has_arguments)
+    return bool(text) and (ORDERED_DICT in text or has_its_keys or has_arguments)
 
 
 def _configs_near(checkpoint: Path) -> list[Path]:
@@ -164,3 +164,96 @@ class ZooRun:
 
 def _files_of(config: Path) -> list[Path]:
     return [config, config.with_name("args.yml"), config.with_name("env_kwargs.yml")]
+
+
+def _import_path(dotted: str) -> str:
+    module, _, name = dotted.rpartition(".")
+    homes = (home for known, home in _MODULES.items() if re.fullmatch(rf"{known}(\.\w+)*", module))
+    return f"{next(homes, '')}:{name}"
+
+
+def as_trained(run: ZooRun, env: EnvSpec) -> tuple[dict[str, object], list[str]]:
+    """The keys of `env:`, with those of the YAML over training's, and notes on the difference."""
+    given, notes = {key: getattr(env, key) for key in env.model_fields_set}, []
+    try:
+        wrappers, left_out = _wrappers(run)
+    except GateError:
+        if "wrappers" not in given:
+            raise
+        wrappers, left_out = None, []
+    if "wrappers" in given and list(env.wrappers) != wrappers:
+        names = [name for key in ("env_wrapper", "vec_env_wrapper") for name, _ in run.listed(key)]
+        notes += [f"env.wrappers replaces training's: {', '.join(names)}."] if names else []
+    elif left_out:
+        notes.append(f"Left out, as they only serve training: {', '.join(left_out)}.")
+    trained_on = str(run.settings.get("env") or env.id)
+    if trained_on != env.id.rpartition(":")[2]:
+        notes.append(f"The policy was trained on {trained_on}, and runs on {env.id}.")
+    trained: dict[str, Any] = {"wrappers": wrappers or ()}
+    if "frame_stack" not in given and (frames := _frames(run)) > 1:
+        trained["frame_stack"] = {"frames": frames, "padding": "zeros"}
+    return trained | given | {"kwargs": _kwargs(run, env.kwargs)}, notes
+
+
+def _kwargs(run: ZooRun, given: dict[str, object]) -> dict[str, object]:
+    trained = run.settings["env_kwargs"]
+    evaluated = run.settings.get("eval_env_kwargs") or trained
+    for key in [key for key in trained | evaluated if key not in (*given, "render_mode")]:
+        if holds_code(trained.get(key)):
+            fault = f"gave the environment's {key} as a Python object, which is not loaded"
+        elif trained.get(key) != evaluated.get(key):
+            fault = f"has one {key} under env_kwargs, and another under eval_env_kwargs"
+        else:
+            continue
+        raise GateError(f"the run of {shown(run.config)} {fault}. Set {key} under env.kwargs.")
+    return dict(each for each in trained.items() if each != ("render_mode", "human")) | given
+
+
+def _frames(run: ZooRun) -> int:
+    wrappers = run.listed("vec_env_wrapper")
+    stacks = [kwargs for name, kwargs in wrappers if name.endswith(".VecFrameStack")]
+    if (frames := run.settings.get("frame_stack") or 1) > 1:
+        stacks.append({"n_stack": frames})
+    if len(stacks) > 1 or any(each.get("channels_order") for each in stacks):
+        raise GateError(
+            f"{shown(run.config)} has a VecFrameStack that is doubled or has a `channels_order`, "
+            "and cannot be rebuilt. Load the policy with `format: python`."
+        )
+    return int(stacks[0]["n_stack"]) if stacks else 1
+
+
+def _wrappers(run: ZooRun) -> tuple[list[Wrapper], list[str]]:
+    """Those to rebuild, in order, and the names of what is left out."""
+    kept, left_out = [], []
+    for dotted, kwargs in run.listed("env_wrapper"):
+        path = _import_path(dotted)
+        name, role = class_name(path) or "", role_of(path)
+        if role in (Role.SIGNAL, Role.RECORD):
+            left_out.append(name)
+            continue
+        if role not in (Role.VIEW, Role.TASK) or holds_code(kwargs):
+            raise _cannot_place(run, dotted, role)
+        off = dict.fromkeys(training_switches(path, kwargs), False)
+        left_out += [f"{name}'s {key}" for key in off]
+        path = f"robustgate.envs.wrappers:{_REBUILT[name]}" if name in _REBUILT else path
+        kept.append(Wrapper(name=path, kwargs=kwargs | off))
+    normalisers = int(bool(run.settings.get("normalize")))
+    for dotted, _ in run.listed("vec_env_wrapper"):
+        path = _import_path(dotted)
+        normalisers += class_name(path) == "VecNormalize"
+        if role_of(path) is Role.RECORD:
+            left_out.append(path.rpartition(":")[2])
+        elif class_name(path) not in _INSIDE_THE_VICTIM or normalisers > 1:
+            raise _cannot_place(run, dotted, None)
+    return kept, left_out
+
+
+def _cannot_place(run: ZooRun, dotted: str, role: Role | None) -> GateError:
+    cure = (
+        "no file holds its statistics. Under env.wrappers, list a wrapper of your own that "
+        "restores them, and freezes them with `update_running_mean = False`."
+        if role is Role.STATISTICS
+        else "it cannot be rebuilt from here. Under env.wrappers, list the wrappers that the "
+        "policy or the task needs, or `[]`."
+    )
+    return GateError(f"training used the wrapper {dotted}, says {shown(run.config)}, and {cure}")

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import StrictBool, model_validator
 
 from robustgate.config.base import Count, FilePath, Listed, Number, Positive
+from robustgate.core.errors import GateError, shown
 from robustgate.formats.base import VictimSpec
-from robustgate.formats.companions import is_copy
+from robustgate.formats.candidates import is_copy
+from robustgate.formats.files import fetched_beside
 from robustgate.formats.keys import WithConfig, require_trust
 
 if TYPE_CHECKING:
@@ -43,11 +45,38 @@ class StableWorldModelSpec(WithConfig):
         )
 
     def complete(self) -> VictimSpec:
-        from robustgate.formats.stable_worldmodel.loader import complete
-
-        return complete(self)
+        weights = self.checkpoint / "weights.pt" if self.checkpoint.is_dir() else self.checkpoint
+        config = self.config or fetched_beside(weights, self.USUAL_CONFIG)
+        for path in (weights, config):
+            if not path.is_file():
+                raise GateError(f"no such file: {shown(path)}")
+        return self.model_copy(update={"checkpoint": weights, "config": config})
 
     def load(self, environment: Environment) -> object:
-        from robustgate.formats.stable_worldmodel.loader import load
+        from gymnasium import spaces
 
-        return load(self, environment)
+        from robustgate.formats.stable_worldmodel.loader import GoalJepa, Jepa, read_model
+
+        assert self.config is not None
+        model = read_model(self.checkpoint, self.config)
+        sensors, size = environment.sensors, spaces.flatdim(environment.actions)
+        if len(sensors.parts) > 1 or not sensors.images:
+            raise GateError(f"`format: {self.format}` takes one image and nothing else")
+        # A model trained with a frame skip takes a block of actions, which here are all the same.
+        repeats, trained = self.env.action_repeat, model.action_encoder.input_dim
+        lengths = {len(self.action_mean), len(self.action_std)}
+        if trained not in (size, size * repeats) or lengths - {1, size}:
+            raise GateError(
+                f"the model takes {trained} action values a step, and the environment has {size} "
+                f"repeated {repeats} times. Check env.action_repeat, action_mean and action_std."
+            )
+        if self.goal is None and self.planner:
+            raise GateError("to plan, this model needs a `goal:` image")
+        statistics = self.model_dump(
+            include={"action_mean", "action_std", "pixel_mean", "pixel_std"}
+        )
+        if self.goal is None:
+            return Jepa(model, statistics, self.image_size, trained // size)
+        victim = GoalJepa(model, statistics, self.image_size, trained // size)
+        victim.aim_at(self.goal)
+        return victim

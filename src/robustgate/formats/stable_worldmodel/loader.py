@@ -1,33 +1,24 @@
 """Formats `lewm` and `pldm`, built by stable-worldmodel's own classes."""
 
-from __future__ import annotations
-
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from PIL import Image
 from torch import Tensor, nn
 
 from robustgate.core.errors import GateError, shown
 from robustgate.core.noise import Noise
-from robustgate.envs.batch import Environment
-from robustgate.formats.hub import fetched_beside
 from robustgate.formats.weights import load_tensors, plain_names
 from robustgate.policy.protocol import Observation
 from robustgate.policy.trees import tensors_of
-
-if TYPE_CHECKING:
-    from robustgate.formats.stable_worldmodel import StableWorldModelSpec
-
 
 _PACKAGE = "stable_worldmodel"
 
@@ -42,12 +33,14 @@ class Past(NamedTuple):
 class Jepa(nn.Module):
     """Built on `encode` and `predict`: the library's `rollout` detaches and caches embeddings."""
 
-    def __init__(self, model: Any, spec: StableWorldModelSpec, repeats: int) -> None:
+    def __init__(
+        self, model: Any, statistics: Mapping[str, Sequence[float]], size: int | None, repeats: int
+    ) -> None:
         super().__init__()
-        self.model, self._repeats, self._size = model, repeats, spec.image_size
+        self.model, self._repeats, self._size = model, repeats, size
         self._history = getattr(model.predictor, "num_frames", 3)
-        for name in ("action_mean", "action_std", "pixel_mean", "pixel_std"):
-            self.register_buffer(name, torch.tensor(getattr(spec, name)))
+        for name, values in statistics.items():
+            self.register_buffer(name, torch.tensor(values))
 
     def embed(self, images: Tensor) -> Tensor:
         planes = ((images - self.get_buffer("pixel_mean")) / self.get_buffer("pixel_std")).permute(
@@ -121,39 +114,10 @@ def model_classes() -> Iterator[None]:
             del sys.modules[name]
 
 
-def complete(spec: StableWorldModelSpec) -> StableWorldModelSpec:
-    weights = spec.checkpoint / "weights.pt" if spec.checkpoint.is_dir() else spec.checkpoint
-    config = spec.config or fetched_beside(weights, spec.USUAL_CONFIG)
-    for path in (weights, config):
-        if not path.is_file():
-            raise GateError(f"no such file: {shown(path)}")
-    return spec.model_copy(update={"checkpoint": weights, "config": config})
-
-
-def load(spec: StableWorldModelSpec, environment: Environment) -> Jepa:
-    assert spec.config is not None
+def read_model(checkpoint: Path, config: Path) -> Any:
     with model_classes():
         from hydra.utils import instantiate
 
-        model = instantiate(json.loads(spec.config.read_text()))
-    model.load_state_dict(plain_names(load_tensors(spec.checkpoint, shown(spec.checkpoint))))
-    sensors, size = environment.sensors, spaces.flatdim(environment.actions)
-    if len(sensors.parts) > 1 or not sensors.images:
-        raise GateError(f"`format: {spec.format}` takes one image and nothing else")
-    # A model trained with a frame skip takes a block of actions, which here are all the same.
-    repeats, trained = spec.env.action_repeat, model.action_encoder.input_dim
-    if trained not in (size, size * repeats) or {len(spec.action_mean), len(spec.action_std)} - {
-        1,
-        size,
-    }:
-        raise GateError(
-            f"the model takes {trained} action values a step, and the environment has {size} "
-            f"repeated {repeats} times. Check env.action_repeat, action_mean and action_std."
-        )
-    if spec.goal is None and spec.planner:
-        raise GateError("to plan, this model needs a `goal:` image")
-    if spec.goal is None:
-        return Jepa(model, spec, trained // size)
-    victim = GoalJepa(model, spec, trained // size)
-    victim.aim_at(spec.goal)
-    return victim
+        model = instantiate(json.loads(config.read_text()))
+    model.load_state_dict(plain_names(load_tensors(checkpoint, shown(checkpoint))))
+    return model

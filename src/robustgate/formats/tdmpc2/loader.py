@@ -1,84 +1,182 @@
-"""Fills in TD-MPC2's own wrappers and planner, which its checkpoints do not record."""
+"""Rebuilds a single-task TD-MPC2 world model, whose `act` is the planner's policy prior.
 
-from __future__ import annotations
+Its networks follow from the order and shapes of the weights, which all key layouts share.
+"""
 
-from typing import TYPE_CHECKING, Any
+import re
+from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from gymnasium import spaces
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from robustgate.core.errors import GateError, shown
+from robustgate.core.noise import Noise
 from robustgate.envs.batch import Environment
-from robustgate.formats.keys import completed_env
-from robustgate.formats.tdmpc2.layers import Network
-from robustgate.formats.tdmpc2.model import TdMpc2
+from robustgate.envs.images import shifted
+from robustgate.envs.settings import EnvSpec
+from robustgate.formats.dreamer import symexp
 from robustgate.formats.weights import Weights, load_tensors, require_understood
 from robustgate.policy.action_units import ActionUnits
+from robustgate.policy.protocol import Decision, Observation
+from robustgate.policy.trees import tensors_of
 
-if TYPE_CHECKING:
-    from robustgate.formats.tdmpc2 import TdMpc2Spec
-
-
-_DECISIONS = {"dmc": 500, "metaworld": 100}
+_SIMPLEX, _VALUE_RANGE = 8, 10.0
+_STRIDES = (2, 2, 2, 1)
+_SHIFT = 3
+_LOG_STD_RANGE = (-10.0, 2.0)
 _UNSUPPORTED = {"_task_emb.": "multi-task", "_termination.": "episodic"}
 
 
-def _read(spec: TdMpc2Spec) -> Weights:
-    saved = load_tensors(spec.checkpoint, shown(spec.checkpoint))
+def _place(name: str) -> tuple:
+    """Layers by number; in each, the weight, the bias, and then those of its LayerNorm."""
+    return [int(each) for each in re.findall(r"\d+", name)], ".ln." in name, name.endswith("bias")
+
+
+def _pairs(weights: Weights, prefix: str) -> list[tuple[nn.Parameter, nn.Parameter]]:
+    tensors = [weights.take(name) for name in sorted(weights.under(prefix), key=_place)]
+    if not tensors or len(tensors) % 2:
+        raise GateError(f"the checkpoint lacks some of the weights under {prefix}")
+    return list(zip(tensors[::2], tensors[1::2], strict=True))
+
+
+def simplicial(features: Tensor) -> Tensor:
+    return features.unflatten(-1, (-1, _SIMPLEX)).softmax(-1).flatten(-2)
+
+
+class Network(nn.Module):
+    """Linear, LayerNorm and Mish in turn. The weights of an ensemble have one more axis."""
+
+    def __init__(self, weights: Weights, prefix: str, *, gives_latent: bool) -> None:
+        super().__init__()
+        pairs = _pairs(weights, prefix)
+        is_linear = [weight.ndim > bias.ndim for weight, bias in pairs]
+        expected = [True, False] * (len(pairs) // 2) + [True] * (not gives_latent)
+        if is_linear != expected or (not prefix.startswith("_encoder") and sum(is_linear) != 3):
+            raise GateError(f"the weights under {prefix} are not the layers that TD-MPC2 has there")
+        self.weights, self.biases = (nn.ParameterList(each) for each in zip(*pairs, strict=True))
+        self.inputs, self.outputs = pairs[0][0].shape[-1], pairs[-1][1].shape[-1]
+        self.gives_latent = gives_latent
+
+    def forward(self, features: Tensor) -> Tensor:
+        for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            if index % 2 == 0:
+                features = (functional.mish(features) if index else features) @ weight.mT
+            else:
+                features = functional.layer_norm(features, bias.shape[-1:]) * weight.unsqueeze(-2)
+            features = features + bias.unsqueeze(-2)
+        return simplicial(features) if self.gives_latent else features
+
+
+class ImageEncoder(nn.Module):
+    def __init__(self, weights: Weights, prefix: str) -> None:
+        super().__init__()
+        pairs = _pairs(weights, prefix)
+        if len(pairs) != len(_STRIDES):
+            raise GateError(f"the weights under {prefix} are not four convolutions")
+        self.weights, self.biases = (nn.ParameterList(each) for each in zip(*pairs, strict=True))
+        self.inputs = pairs[0][0].shape[1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = images - 0.5
+        for index, layer in enumerate(zip(self.weights, self.biases, _STRIDES, strict=True)):
+            maps = functional.conv2d(maps.relu() if index else maps, *layer)
+        return simplicial(maps.flatten(1))
+
+
+def two_hot_mean(logits: Tensor) -> Tensor:
+    bins = torch.linspace(-_VALUE_RANGE, _VALUE_RANGE, logits.shape[-1], device=logits.device)
+    mean = logits.squeeze(-1) if logits.shape[-1] == 1 else logits.softmax(-1) @ bins
+    return symexp(mean)
+
+
+class Belief(NamedTuple):
+    latent: Tensor
+    origin: Tensor | None = None
+    """For an imagined belief: the latent and action that led to it."""
+
+
+class TdMpc2(nn.Module):
+    encoder: ImageEncoder | Network
+
+    def __init__(self, weights: Weights, units: ActionUnits, discount: float) -> None:
+        super().__init__()
+        if weights.under("_encoder.rgb."):
+            self.encoder = ImageEncoder(weights, "_encoder.rgb.")
+        else:
+            self.encoder = Network(weights, "_encoder.state.", gives_latent=True)
+        self.dynamics = Network(weights, "_dynamics.", gives_latent=True)
+        self.reward_head, self.policy, self.critics = (
+            Network(weights, prefix, gives_latent=False) for prefix in ("_reward.", "_pi.", "_Qs.")
+        )
+        self.units, self.discount = units, discount
+        self.log_std_min, self.log_std_span = (
+            _LOG_STD_RANGE[0],
+            _LOG_STD_RANGE[1] - _LOG_STD_RANGE[0],
+        )
+        if "log_std_min" in weights:
+            self.log_std_min = weights.take("log_std_min").item()
+            self.log_std_span = weights.take("log_std_dif").item()
+
+    def observe(self, observation: Observation, state: None, noise: Noise) -> Belief:
+        (array,) = tensors_of(observation)
+        if isinstance(self.encoder, Network):
+            return Belief(self.encoder(array))
+        # The original shifts its frames at random in evaluation too.
+        return Belief(self.encoder(shifted(array.permute(0, 3, 1, 2), noise.uniform(2), _SHIFT)))
+
+    def latent(self, belief: Belief) -> Tensor:
+        return belief.latent
+
+    def _joined(self, belief: Belief, action: Tensor) -> Tensor:
+        return torch.cat([belief.latent, self.units.to_model(action)], 1)
+
+    def predict(self, belief: Belief, action: Tensor, noise: Noise) -> Belief:
+        origin = self._joined(belief, action)
+        return Belief(self.dynamics(origin), origin)
+
+    def reward(self, belief: Belief) -> Tensor:
+        return two_hot_mean(self.reward_head(belief.origin))
+
+    def explore(self, belief: Belief, draws: Tensor | float) -> Tensor:
+        mean, spread = self.policy(belief.latent).chunk(2, 1)
+        log_std = self.log_std_min + self.log_std_span * (spread.tanh() + 1) / 2
+        return self.units.to_environment((mean + draws * log_std.exp()).tanh())
+
+    def act(self, belief: Belief, noise: Noise) -> Decision:
+        return Decision(self.explore(belief, 0.0))
+
+    def q(self, belief: Belief, action: Tensor) -> Tensor:
+        return two_hot_mean(self.critics(self._joined(belief, action))).mean(0)
+
+    def value(self, belief: Belief) -> Tensor:
+        return self.q(belief, self.explore(belief, 0.0))
+
+
+def read_weights(checkpoint: Path) -> Weights:
+    saved = load_tensors(checkpoint, shown(checkpoint))
     state = saved.get("model", saved) if isinstance(saved, dict) else {}
     # TensorDict stores its batch size and device among the weights.
     weights = Weights({name: each for name, each in state.items() if isinstance(each, Tensor)})
     if not weights.under("_dynamics."):
-        raise GateError(f"{shown(spec.checkpoint)} is not a TD-MPC2 checkpoint")
-    require_understood(saved.keys() - {"model"} if "model" in saved else (), shown(spec.checkpoint))
+        raise GateError(f"{shown(checkpoint)} is not a TD-MPC2 checkpoint")
+    require_understood(saved.keys() - {"model"} if "model" in saved else (), shown(checkpoint))
     for prefix, kind in _UNSUPPORTED.items():
         if weights.under(prefix):
             raise GateError(f"{kind} TD-MPC2 checkpoints need `format: python`")
     return weights
 
 
-def complete(spec: TdMpc2Spec) -> TdMpc2Spec:
-    weights, suite = _read(spec), spec.env.suite
-    trained: dict[str, Any] = {}
-    if suite in _DECISIONS:
-        trained = {"action_repeat": 2, "max_steps": _DECISIONS[suite], "flatten": "emitted"}
-        if weights.under("_encoder.rgb."):
-            stack = {"frames": 3, "padding": "repeat"}
-            trained |= {"flatten": None, "pixels": {"size": 64}, "frame_stack": stack}
-    outputs = max((name for name in weights.under("_pi.") if name.endswith("bias")), default=None)
-    actions = weights.shape(outputs)[0] // 2 if outputs else 0
-    chosen = spec.planner
-    if chosen and chosen.name == "mppi" and "iterations" not in chosen.model_fields_set:
-        chosen = chosen.model_copy(update={"iterations": 8 if actions >= 20 else 6})
-    env = completed_env(spec.env, trained)
-    if env.success.min_return is None and "when" not in env.success.model_fields_set:
-        env = env.model_copy(update={"success": env.success.model_copy(update={"when": "last"})})
-        if suite != "dmc":
-            spec = spec.noting("Success is judged at an episode's last step, as TD-MPC2 does.")
-    # Settled here, so that a requirement's own `max_steps` leaves the controller as it ships.
-    discount = spec.discount if suite in _DECISIONS else _discount(spec)
-    return spec.model_copy(update={"env": env, "planner": chosen, "discount": discount})
-
-
-def _discount(spec: TdMpc2Spec) -> float:
-    """From the length of training's episodes, as the original derives it."""
-    decisions = _DECISIONS.get(spec.env.suite) or spec.env.max_steps
-    if not (spec.discount or decisions):
-        raise GateError("give the `discount:` of training, or env.max_steps to derive it from")
-    return spec.discount or min(max(1 - 5 / (decisions or 1), 0.95), 0.995)
-
-
-def load(spec: TdMpc2Spec, environment: Environment) -> TdMpc2:
-    weights, actions = _read(spec), environment.actions
+def load(checkpoint: Path, env: EnvSpec, environment: Environment, discount: float) -> TdMpc2:
+    weights, actions = read_weights(checkpoint), environment.actions
     if not isinstance(actions, spaces.Box):
         raise GateError("TD-MPC2 needs continuous actions")
-    model = TdMpc2(weights, ActionUnits(actions), _discount(spec))
+    model = TdMpc2(weights, ActionUnits(actions), discount)
     weights.discard("_target_Qs", "_detach_Qs")
     weights.finish()
-    sensors, frames = (
-        environment.sensors,
-        spec.env.frame_stack.frames if spec.env.frame_stack else 1,
-    )
+    sensors, frames = environment.sensors, env.frame_stack.frames if env.frame_stack else 1
     if isinstance(model.encoder, Network):
         takes, given = f"{model.encoder.inputs} features", f"{sensors.size * frames} features"
     else:
@@ -90,5 +188,5 @@ def load(spec: TdMpc2Spec, environment: Environment) -> TdMpc2:
     takes += f" and {model.policy.outputs // 2} actions"
     given += f" and {spaces.flatdim(actions)} actions"
     if takes != given:
-        raise GateError(f"the checkpoint was trained on {takes}, but {spec.env.id} has {given}")
+        raise GateError(f"the checkpoint was trained on {takes}, but {env.id} has {given}")
     return model
