@@ -52,7 +52,9 @@ class Environment:
 
     @property
     def frame_stack(self) -> FrameStack | None:
-        return self.sensors.layout.stack if self.sensors.layout else self.spec.frame_stack
+        if layout := self.sensors.layout:
+            return FrameStack(frames=layout.frames, padding=layout.padding)
+        return self.spec.frame_stack
 
     @property
     def as_network_sees(self) -> Self:

@@ -1,16 +1,26 @@
-"""The physics of a Gymnasium task that keeps a MuJoCo `model` and `data`, as `MujocoEnv` does."""
+"""How a MuJoCo task steps: for how long, whether it diverged, and with what latency.
+
+A Gymnasium task counts as one if it keeps a `model` and `data`, as `MujocoEnv` does.
+"""
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from unittest.mock import patch
 
 import gymnasium
 
 from robustgate.core.errors import GateError
+from robustgate.envs.physics import Physics
+
+if TYPE_CHECKING:
+    import mujoco
+    import numpy as np
 
 _STEP_SECONDS: dict[str, Callable[[Any], float]] = {
     "gymnasium.envs.classic_control.acrobot": attrgetter("dt"),
@@ -94,9 +104,68 @@ class Stepping:
             base, seconds = base_of(inner.model), round(inner.data.time - start, 12)
         return cls(base, seconds, is_plain)
 
+    def physics(self, env: gymnasium.Env) -> Physics:
+        inner: Any = env.unwrapped
+        line = None  # not in a `cache`, which a snapshot cannot read
+
+        def delay(seconds: float) -> None:
+            nonlocal line
+            line = line or laid_in(inner)
+            line(seconds)
+
+        delays = delay if self.takes_a_delay_line else None
+        return Physics(inner.model, inner.data, self.base, self.seconds, delays)
+
 
 def _counted_calls(env: Any) -> list[object]:
     calls: list[object] = []
     if simulate := getattr(env, "_step_mujoco_simulation", None):
         env._step_mujoco_simulation = lambda *x, **named: calls.append(simulate(*x, **named))
     return calls
+
+
+class DelayLine:
+    """Until an action arrives, the controls stay as they were when the line was laid.
+
+    A position actuator that was given no target yet holds its place, and is not sent to zero.
+    """
+
+    def __init__(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+        from robustgate.envs.anatomy import idle_controls
+
+        self._timestep, self._lag = model.opt.timestep, 0
+        self._controls = (data.ctrl, data.mocap_pos, data.mocap_quat)
+        self._sent = [self._read()]
+        """One for each physics step."""
+        if not data.ctrl.any():
+            self._sent[0][0] = idle_controls(model, data.qpos)
+
+    def __call__(self, seconds: float) -> None:
+        self._lag = round(seconds / self._timestep)
+
+    def run(self, steps: int, step: Callable[[], object]) -> None:
+        sent = self._read()
+        for _ in range(steps):
+            self._sent.append(sent)
+            self._write(self._sent[max(len(self._sent) - 1 - self._lag, 0)])
+            step()
+        self._write(sent)  # Meta-World adds its next action to the last one's target
+
+    def _read(self) -> list[np.ndarray]:
+        return [control.copy() for control in self._controls]
+
+    def _write(self, values: list[np.ndarray]) -> None:
+        for control, value in zip(self._controls, values, strict=True):
+            control[...] = value
+
+
+def laid_in(env: Any) -> DelayLine:
+    """For Gymnasium's `MujocoEnv`, which Meta-World builds on."""
+    line, simulate = DelayLine(env.model, env.data), env._step_mujoco_simulation
+
+    def delayed(ctrl: np.ndarray, n_frames: int) -> None:
+        env.data.ctrl[:] = ctrl
+        line.run(n_frames, lambda: simulate(env.data.ctrl, 1))
+
+    env._step_mujoco_simulation = delayed
+    return line

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -21,7 +22,6 @@ from robustgate.envs.chain import (
     remarks_on,
     require_frozen_statistics,
 )
-from robustgate.envs.delay_line import DelayLine, laid_in
 from robustgate.envs.gymnasium_physics import (
     Stepping,
     is_mujoco,
@@ -29,7 +29,6 @@ from robustgate.envs.gymnasium_physics import (
     mujoco_datas,
     require_stable,
 )
-from robustgate.envs.horizon import Horizon, UndeclaredLimit
 from robustgate.envs.masks import Masked
 from robustgate.envs.physics import Physics
 from robustgate.envs.settings import EnvSpec
@@ -38,26 +37,48 @@ from robustgate.envs.snapshots import Snapshot
 from robustgate.envs.vector import VectorTask, declares_batches, factory_of
 
 
+class UndeclaredLimit(TimeLimit):
+    """For a task with no limit of its own. A time feature does not find it in `spec`."""
+
+    spec = gymnasium.Wrapper.spec
+
+
+class Horizon(gymnasium.Wrapper):
+    """Counts steps outside the wrappers, some of which may skip frames.
+
+    It takes over `clock`, the limit inside them, so that they too see the last step as truncated.
+    """
+
+    def __init__(self, env: gymnasium.Env, clock: TimeLimit, steps: int) -> None:
+        super().__init__(env)
+        _ = clock.spec  # cached from now on, with the task's own limit
+        self._clock: Any = clock
+        self._steps = self._left = steps
+        self._stride = sys.maxsize
+
+    def reset(self, **settings: Any) -> tuple[Any, dict]:
+        self._left, self._clock._max_episode_steps = self._steps, sys.maxsize
+        return self.env.reset(**settings)
+
+    def step(self, action: Any) -> tuple:
+        self._left, before = self._left - 1, self._clock._elapsed_steps
+        if not self._left:
+            self._clock._max_episode_steps = before + self._stride
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._stride = self._clock._elapsed_steps - before
+        return observation, reward, terminated, truncated or not self._left, info
+
+
 class GymnasiumEpisode:
     def __init__(self, task: "GymnasiumTask", env: gymnasium.Env, seed: int) -> None:
         self._task, self._env = task, env
+        self._physics: Physics | None = None
         self.restart(seed)
 
     def physics(self) -> Physics | None:
+        if self._physics is None and is_mujoco(self._env):
+            self._physics = self._task.stepping.physics(self._env)
         return self._physics
-
-    @cached_property
-    def _physics(self) -> Physics | None:
-        if not is_mujoco(self._env):
-            return None
-        inner: Any = self._env.unwrapped
-        stepping = self._task.stepping
-        delay = (lambda seconds: self._line(seconds)) if stepping.takes_a_delay_line else None
-        return Physics(inner.model, inner.data, stepping.base, stepping.seconds, delay)
-
-    @cached_property
-    def _line(self) -> DelayLine:
-        return laid_in(self._env.unwrapped)
 
     def picture(self) -> np.ndarray | None:
         """The environment is made with no render mode, so that it draws only when it is asked."""
@@ -87,7 +108,6 @@ class GymnasiumEpisode:
 
     def close(self) -> None:
         self._env.close()
-        vars(self).pop("_physics", None)  # its `delay` refers back, which would keep the model
 
 
 class MaskedEpisode(GymnasiumEpisode):

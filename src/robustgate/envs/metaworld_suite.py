@@ -8,9 +8,8 @@ from gymnasium import Space, spaces
 
 from robustgate.core.errors import GateError, unknown
 from robustgate.envs.camera import Camera
-from robustgate.envs.delay_line import DelayLine, laid_in
 from robustgate.envs.gl import import_simulator
-from robustgate.envs.gymnasium_physics import require_stable
+from robustgate.envs.gymnasium_physics import DelayLine, laid_in, require_stable
 from robustgate.envs.lens import Lens
 from robustgate.envs.model_fields import SharedModel
 from robustgate.envs.physics import Physics

@@ -1,12 +1,16 @@
 """Finds the action that commands nothing, for a late first command or a controller that idles."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 from gymnasium.spaces import Box
 
 from robustgate.envs.batch import Environment, EpisodeBatch
+from robustgate.envs.simulator import Simulator
 
 _TRIAL_STEPS = 96
 _TRIAL_REACH = 0.25  # of the half range, which is gentle enough to end few episodes
+_TAKES_TARGETS: WeakKeyDictionary[Simulator, bool] = WeakKeyDictionary()
 
 
 def rest_action(environment: Environment) -> np.ndarray | None:
@@ -22,7 +26,9 @@ def rest_action(environment: Environment) -> np.ndarray | None:
     if not isinstance(box, Box):
         return None
     zero = np.zeros(box.shape, box.dtype).clip(box.low, box.high)
-    return None if environment.is_own and _takes_targets(environment, box, zero) else zero
+    if environment.is_own and environment.simulator not in _TAKES_TARGETS:
+        _TAKES_TARGETS[environment.simulator] = _takes_targets(environment, box, zero)
+    return None if environment.is_own and _TAKES_TARGETS[environment.simulator] else zero
 
 
 def _takes_targets(environment: Environment, box: Box, zero: np.ndarray) -> bool:

@@ -6,10 +6,12 @@ a category its own number. A nested key is joined with dots, as in `pixels.top`.
 the code points of its characters, in a part that is not sensed.
 """
 
+from __future__ import annotations
+
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import getitem
 from typing import TYPE_CHECKING, Any
@@ -18,11 +20,38 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from robustgate.core.errors import GateError, unknown
-from robustgate.envs.layout import Layout
 from robustgate.envs.masks import ActionMask, sizes_of
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """How readings become a policy's input, where the environment's description says so.
+
+    It comes after any threat or defense, so those work in physical units and on each reading once.
+    """
+
+    frames: int
+    padding: str
+    sources: np.ndarray
+    """For each input, its place among the stacked frames, oldest first."""
+    low: np.ndarray
+    high: np.ndarray
+    """The clip of each input, before its scale."""
+    scale: np.ndarray
+    described: str
+    _on_device: dict[torch.device, list[Tensor]] = field(default_factory=dict)
+
+    def packed(self, frames: Tensor) -> Tensor:
+        if frames.device not in self._on_device:
+            numbers = map(frames.new_tensor, (self.low, self.high, self.scale))
+            self._on_device[frames.device] = [frames.new_tensor(self.sources).long(), *numbers]
+        sources, low, high, scale = self._on_device[frames.device]
+        return frames.flatten(1).index_select(1, sources).clamp(low, high) * scale
+
 
 PIXEL_LEVELS = 255
 
@@ -70,7 +99,7 @@ class Sensor:
         """Frames are stacked along an image's channels, and along the last axis otherwise."""
         return -3 if self.is_image and len(self.shape) >= 3 and not self.channels_last else -1
 
-    def planes_of(self, rows: "Tensor") -> "Tensor":
+    def planes_of(self, rows: Tensor) -> Tensor:
         """Return this sensor's images in flat rows, as (batch, channel, height, width).
 
         The frames of a leading axis become more channels, oldest first. It may be a copy, so
@@ -82,7 +111,7 @@ class Sensor:
             return rows[:, self.span].unflatten(1, self.shape).permute(0, 3, 1, 2)
         return rows[:, self.span].unflatten(1, (-1, *self.shape[-3:])).movedim(4, 2).flatten(1, 2)
 
-    def flat(self, planes: "Tensor") -> "Tensor":
+    def flat(self, planes: Tensor) -> Tensor:
         """The inverse of `planes_of`: return what belongs in `rows[:, span]`."""
         if self.channels_last:
             planes = planes.unflatten(1, (-1, self.shape[-1])).movedim(2, 4)

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import Space
 
-from robustgate.envs.layout import Layout
 from robustgate.envs.lens import Lens
 from robustgate.envs.physics import Physics
+from robustgate.envs.sensors import Layout
 from robustgate.envs.snapshots import Snapshot
 
 Transition = tuple[float, bool, bool, Mapping[str, object]]

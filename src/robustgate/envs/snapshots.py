@@ -21,6 +21,7 @@ from types import (
     MethodType,
     ModuleType,
     NoneType,
+    SimpleNamespace,
 )
 from typing import Any
 
@@ -98,6 +99,8 @@ class Snapshot:
                 return held
             case tuple() | frozenset():
                 return held
+            case SimpleNamespace():
+                return [vars(held)]
             case MethodType():
                 return held.__self__, held.__func__
             case partial():

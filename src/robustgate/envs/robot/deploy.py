@@ -35,6 +35,7 @@ _BLANK = "a number is left blank. Fill it in."
 class Deploy:
     facts: Description
     notes: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
 
 
 class _Loader(DataLoader):

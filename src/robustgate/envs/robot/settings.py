@@ -1,23 +1,28 @@
-"""The keys of `env: {id: robot}`."""
+"""The keys of `env: {id: robot}`, and the deploy config that a candidate policy ships with."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
+import yaml
 from pydantic import Field, model_validator
 
 from robustgate.config.base import FilePath, KeyFault, NonNegative, Positive
 from robustgate.core.errors import GateError, shown
-from robustgate.envs.robot.candidate import own_config, require_not_overridden
-from robustgate.envs.robot.deploy import Deploy, read_deploy
+from robustgate.envs.robot.deploy import Config, Deploy, config_in, read_deploy
 from robustgate.envs.robot.description import Description, FallRule
 from robustgate.envs.settings import EnvSpec
 
 if TYPE_CHECKING:
     from robustgate.envs.simulator import Simulator
 
+_SECONDS = 10.0
 _NEEDED = ("control_dt", "action_scale", "observations", "command")
 _INSTEAD = {
     "kwargs": "write a robot's settings directly under `env`",
@@ -63,21 +68,20 @@ class RobotEnv(Description, EnvSpec):
         for key in _NEEDED:
             if getattr(deploy.facts, key) is None:
                 raise GateError(f"the deploy config does not say, so set `env.{key}`")
-        return deploy
+        return replace(deploy, files=(self.deploy,))
 
     def for_candidate(self, released: Path, candidate: Path) -> tuple[Self, str]:
         """Gains and scales belong to the weights, and the command to the task."""
-        own = own_config(self.deploy, released, candidate)
+        own = _own_config(self.deploy, released, candidate)
         if self.deploy is None:
-            unused = (
-                f"the candidate's {own and shown(own)} was not used, since `env` has no `deploy`."
-            )
-            return self, unused * bool(own)
+            if own is None:
+                return self, ""
+            return self, f"the candidate's {shown(own)} was not used, since `env` has no `deploy`."
         if own is None:
             return self, f"the candidate has no deploy config, so it runs with {self.deploy.name}."
         if own.read_bytes() == self.deploy.read_bytes():
             return self, ""
-        require_not_overridden(self.deploy, own, self._written)
+        _require_not_overridden(self.deploy, own, self._written)
         env = self.model_copy(update={"deploy": own, "command": self.described().facts.command})
         return env, f"the candidate runs with the gains and scales of its own {shown(own)}."
 
@@ -86,4 +90,55 @@ class RobotEnv(Description, EnvSpec):
             raise GateError("a robot needs mujoco. Install robustgate with its [mujoco] extra.")
         from robustgate.envs.robot.simulator import Robot
 
-        return Robot(self)
+        noise = float(not self.deterministic) if self.start_noise is None else self.start_noise
+        seconds = None if self.max_steps else self.seconds or _SECONDS
+        return Robot(self.described(), self.scene, self.fall or FallRule(), noise, seconds)
+
+
+_NEARBY = ("", "params", "config", "configs")
+
+
+def _configs_near(policy: Path) -> dict[Path, Config]:
+    found = {}
+    for folder in (above / each for above in policy.parents[:2] for each in _NEARBY):
+        for path in sorted(folder.glob("*.y*ml")):
+            with suppress(OSError, yaml.YAMLError, ValueError, TypeError):
+                if config := config_in(path):
+                    found[path.resolve()] = config
+    return found
+
+
+def _names(config: Config, policy: Path) -> bool:
+    return PurePosixPath(str(config.get("policy_path")).replace("\\", "/")).name == policy.name
+
+
+def _own_config(deploy: Path | None, released: Path, candidate: Path) -> Path | None:
+    """One that names it, or lies where the released one does, or is the only one near it."""
+    places = [os.path.relpath(deploy, released.parent), deploy.name] if deploy else []
+    usual = [path.resolve() for x in places if (path := candidate.parent / x).is_file()][:1]
+    # The released policy's neighbours are no more the candidate's than its own.
+    old, near = _configs_near(released), _configs_near(candidate)
+    named = [x for x, each in near.items() if _names(each, candidate)]
+    if released.name == candidate.name:
+        named = [x for x in named if x not in old]
+    if usual and (usual[0] in named or not named):
+        return usual[0]
+    found = named or [x for x in near if x not in old]
+    if len(found) > 1:
+        raise GateError(
+            f"the candidate has several deploy configs ({', '.join(map(shown, found))}). Keep one, "
+            "or have one name it as its `policy_path`."
+        )
+    return found[0] if found else None
+
+
+def _require_not_overridden(deploy: Path, own: Path, written: Mapping[str, object]) -> None:
+    """A key of the victim file would hide what the candidate's config has changed."""
+    terms = {key: written[key] for key in written.keys() & {"observations"}}
+    old, new = (read_deploy(each, terms).facts for each in (deploy, own))
+    for key in written:
+        if key != "command" and getattr(old, key) != getattr(new, key):
+            raise GateError(
+                f"the candidate's {shown(own)} changes `{key}`, and the victim file's `env.{key}` "
+                "would hide that. Remove the key, or give the candidate a victim file of its own."
+            )

@@ -7,13 +7,12 @@ import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError
-from robustgate.envs.layout import Layout
 from robustgate.envs.robot.description import JOINT_TERMS, Description, Term
 from robustgate.envs.robot.joints import places
 from robustgate.envs.robot.motion import Motion
 from robustgate.envs.robot.rig import Rig
 from robustgate.envs.robot.scene import named
-from robustgate.envs.settings import FrameStack
+from robustgate.envs.sensors import Layout
 
 Read = Callable[[Motion, np.ndarray], np.ndarray]
 """From the robots' motion and their last actions."""
@@ -139,5 +138,5 @@ def layout_of(readers: Sequence[Reader], facts: Description) -> Layout:
     sizes = ", ".join(
         f"{x.term.key} {x.size}" + f" x {x.term.history}" * (x.term.history > 1) for x in readers
     )
-    stack = FrameStack(frames=frames, padding=facts.history_padding or "repeat")
-    return Layout(stack, sources, low, high, scale, f"{len(sources)} numbers ({sizes})")
+    padding = facts.history_padding or "repeat"
+    return Layout(frames, padding, sources, low, high, scale, f"{len(sources)} numbers ({sizes})")
