@@ -1,7 +1,7 @@
 import numpy as np
 
 from robustgate.evaluation.film.viewer import mujoco, viewer
-from robustgate.evaluation.footage import Pose
+from robustgate.evaluation.replay import Pose
 
 MASS = '<inertial pos="0 0 0" mass="1" diaginertia="1 1 1"/>'
 LEG_WITHOUT_MESHES = f"""

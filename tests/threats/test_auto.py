@@ -10,7 +10,7 @@ import yaml
 
 from robustgate import Gate, RequirementNotMet
 from robustgate.cli.main import main
-from robustgate.evaluation.lab import RunnerLab
+from robustgate.evaluation.playing import RunnerLab
 from robustgate.threats import learned
 from tests.swing import swing
 from tests.toys import REASON, toy

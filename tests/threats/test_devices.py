@@ -1,6 +1,7 @@
 """On torch's `meta` device, a tensor made on the CPU or a value read back to the host raises."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,12 +10,14 @@ import torch
 from robustgate import Gate, Noise
 from robustgate.config.defense import Defense
 from robustgate.defenses.rolling import Smoothing
+from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.policy.controller import Timestep
-from robustgate.threats.attacker import Attacker
+from robustgate.policy.player import Player
 from robustgate.threats.base import Context
 from robustgate.threats.bounded import OBJECTIVES
 from robustgate.threats.model import threat_from
 from robustgate.threats.schedules import Schedule, Temporal
+from robustgate.threats.threatened import Threatened
 from tests.inside import runner_of
 from tests.project import ROOT
 
@@ -68,10 +71,21 @@ def test_a_corruption_stays_on_the_victims_device(victims, name):
 
 
 def attack_one_step(controller, timestep):
-    context = Context(0.03, "policy", controller)
-    hooks = threat_from({"name": "pgd", "steps": 2}).reset(context, timestep.noise)
-    attacker = Attacker([hooks], Schedule(Temporal(name="full"), controller), controller, 2)
-    return torch.no_grad()(lambda: attacker.perturb(timestep, None))
+    """The batch is a stand-in, since a simulator's observations always start on the host."""
+    rows = np.zeros(timestep.clean.shape, np.float32)
+    environment = SimpleNamespace(sensors=controller.sensors, actions=controller.actions)
+    stats = [EpisodeStats(0), EpisodeStats(1)]
+    batch = SimpleNamespace(
+        environment=environment, episode_stats=stats, rows=[0, 1], observe=lambda _: rows
+    )
+    threat, schedule = (
+        threat_from({"name": "pgd", "steps": 2}),
+        Schedule(Temporal(name="full"), list),
+    )
+    victim, context = Player(controller, [0, 1]), Context(0.03, "policy", controller)
+    return torch.no_grad()(
+        Threatened(batch, threat, 0.03, schedule, victim, context=context).observe
+    )
 
 
 def test_a_whole_attacked_step_reads_nothing_back(victims):

@@ -9,10 +9,10 @@ from pytest import approx
 from robustgate import Gate
 from robustgate.envs.batch import Environment, EpisodeBatch
 from robustgate.envs.lens import Lens
+from robustgate.envs.mechanics import add_mass
 from robustgate.envs.model_fields import ModelFields
 from robustgate.envs.settings import env_from
 from robustgate.evaluation.records import CLEAN, Condition
-from robustgate.threats.faults.mechanics import add_mass
 from tests.bodies import mujoco
 from tests.inside import runner_of
 

@@ -10,7 +10,7 @@ import yaml
 from gymnasium.spaces import Box
 
 from robustgate import Decision, Gate, GateError, RequirementNotMet
-from robustgate.evaluation.lab import RunnerLab
+from robustgate.evaluation.playing import RunnerLab
 from robustgate.evaluation.records import Condition
 from robustgate.evaluation.replay import replay
 from robustgate.threats.learned import audit

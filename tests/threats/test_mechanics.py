@@ -7,14 +7,14 @@ from pytest import approx
 
 from robustgate import Gate, GateError
 from robustgate.envs.anatomy import actuators_of, base_of
-from robustgate.envs.physics import Physics
-from robustgate.threats.faults.mechanics import (
+from robustgate.envs.mechanics import (
     add_mass,
     motors_of,
     require_weight_is_felt,
     weaken_mocap,
     weaken_motors,
 )
+from robustgate.envs.physics import Physics
 from tests.bodies import body, mujoco
 
 LIFT = (

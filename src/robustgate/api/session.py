@@ -28,7 +28,8 @@ from robustgate.core.sources import objects_named_in
 from robustgate.envs.traces import Trace, departure
 from robustgate.envs.watchdog import Watchdog
 from robustgate.evaluation.fingerprint import patch_in, undeclared
-from robustgate.evaluation.runner import Cluster, Runner
+from robustgate.evaluation.measurements import Cluster
+from robustgate.evaluation.runner import Runner
 from robustgate.evaluation.store import MemoryStore, Store
 from robustgate.formats.base import ChatSpec, VictimSpec
 from robustgate.formats.load import LoadedVictim, completed_victim, load_completed, load_controller

@@ -57,6 +57,10 @@ class Noise:
         """For an attacker, who cannot know a categorical draw and so aims at its expectation."""
         return Noise(self._keys, self._device, self._path, smooth=True)
 
+    def on_host(self) -> "Noise":
+        """The same streams, with their draws on the CPU."""
+        return Noise(self._keys, torch.device("cpu"), self._path, self._smooth)
+
     def tensor(self, array: np.ndarray) -> Tensor:
         """The array on the device of the draws."""
         return to_device(array, self._device)

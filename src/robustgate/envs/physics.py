@@ -6,8 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from robustgate.core.errors import GateError
+
 if TYPE_CHECKING:
     import mujoco
+
+
+class Misfit(GateError):
+    """Why a simulator cannot have a fault."""
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,8 @@ class EpisodeRecord(EpisodeStats):
     """The step by which the threat and all under its `after` had begun, if they did."""
     swayed: bool = False
     """Whether the threat changed what the victim decided, here or in another of the block."""
+    draws: dict[str, float | list[float]] = field(default_factory=dict)
+    """What the threat drew for this episode, under keys such as `push.direction`."""
     start: int = 0
     """A checksum of the first observation."""
 

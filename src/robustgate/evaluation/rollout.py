@@ -1,25 +1,27 @@
-"""The only closed loop: observe, attack, defend, act, step, for a whole batch in lockstep."""
+"""The only closed loop: observe, step the policy, step the batch."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor
 
+from robustgate.core.devices import to_device
 from robustgate.core.errors import GateError, blame
 from robustgate.core.noise import Noise
 from robustgate.envs.batch import Environment, EpisodeBatch
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.watchdog import Watchdog
+from robustgate.evaluation.records import EpisodeRecord
 from robustgate.policy.action_units import random_actions
 from robustgate.policy.controller import Controller, Timestep
+from robustgate.policy.player import Player
 from robustgate.policy.protocol import Decision
-from robustgate.policy.trees import take_rows
-from robustgate.threats.attacker import Attacker
+from robustgate.threats.threatened import Threatened
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,12 @@ class Step:
     batch: EpisodeBatch
     places: Sequence[int]
     """Of each row in the batch, which may have ended by now."""
-    attacker: Attacker | None
+    threatened: Threatened | None
 
 
 Watcher = Callable[[Step], None]
+Threaten = Callable[[EpisodeBatch, Player, np.ndarray], Threatened]
+"""Puts a lane's batch under a threat. It is also given the lane's places in the block."""
 
 
 class StandIn:
@@ -70,111 +74,82 @@ def roll_out(
     environment: Environment,
     controller: Controller,
     seeds: Sequence[int],
-    attackers: Sequence[Attacker | None] = (None,),
+    threaten: Threaten | None = None,
     watchers: Sequence[Watcher] = (),
+    *,
+    lanes: int = 1,
     with_states: bool = False,
     leaving: int = 0,
     stand_in: StandIn | None = None,
-) -> list[EpisodeStats]:
-    """The episodes are split into one lane for each attacker.
+) -> list[EpisodeRecord]:
+    """Play one episode for each seed.
 
-    With two, the host simulates one lane while a GPU works through the other's attack. A lane
+    With two lanes, the host simulates one while a GPU works through the other's attack. A lane
     stops once no more than `leaving` of its episodes still run.
     """
-    parts = np.array_split(np.arange(len(seeds)), len(attackers))
-    episode_stats, lanes = list[EpisodeStats](), []
+    records: dict[int, EpisodeRecord] = {}
+
+    def lane(batch: EpisodeBatch, places: np.ndarray) -> Iterator[None]:
+        player = Player(controller, [seeds[place] for place in places])
+        threatened = threaten(batch, player, places) if threaten else None
+        world, starts, step = batch if threatened is None else threatened, [], 0
+        while len(world) > leaving:
+            rows, memory = batch.rows, player.memory
+            # A watcher may film the steps that the victim does not read.
+            seen = world.observe(None if watchers else controller.reads(memory))
+            received = seen if isinstance(seen, Tensor) else to_device(seen, controller.device)
+            decided = Transfer(player.select_action(received))
+            yield  # the device has its work queued
+            try:
+                actions = controller.for_environment(decided.result())
+            except GateError as error:
+                raise GateError(f"{error} at step {step}") from None
+            if stand_in:
+                actions = batch.permitted(stand_in.take_over(step, places[rows], actions))
+            states = batch.states() if with_states else ()
+            rewards, going = world.step(actions)
+            clean = received if threatened is None else threatened.timestep.clean
+            starts = starts or [zlib.crc32(row.tobytes()) for row in clean.cpu().numpy()]
+            if watchers:
+                if threatened is None:
+                    assert player.last_turn is not None
+                    noise = player.last_turn.noise.fork("attacker")
+                    timestep = Timestep(step, places[rows], clean, memory, memory.filters, noise)
+                else:
+                    timestep = replace(threatened.timestep, episodes=places[rows])
+                    actions = threatened.actions
+                running = [batch.episode_stats[row] for row in rows]
+                outcome = (actions, rewards, states, going, running, batch, rows, threatened)
+                for watch in watchers:
+                    watch(Step(timestep, received, *outcome))
+            player.keep(going)
+            step += 1
+        evidence = [{}] * len(places) if threatened is None else threatened.evidence()
+        for row, stats in enumerate(batch.episode_stats):
+            start = starts[row] if starts else 0
+            records[places[row]] = EpisodeRecord(**asdict(stats), **evidence[row], start=start)
+
     with ExitStack() as stack, blame("the victim crashed"):
         watchdog = stack.enter_context(Watchdog(environment.spec.step_timeout, environment.spec.id))
-        for episodes, attacker in zip(parts, attackers, strict=True):
-            batch = EpisodeBatch(environment, [seeds[each] for each in episodes], watchdog)
-            episode_stats += stack.enter_context(batch).episode_stats
-            lanes.append(
-                _lane(
-                    batch, episodes, controller, attacker, watchers, with_states, leaving, stand_in
-                )
-            )
-        _take_turns(lanes)
-    return episode_stats
-
-
-def _take_turns(lanes: list[Iterator[None]]) -> None:
-    while lanes:
-        lanes = [lane for lane in lanes if next(lane, "ended") is None]
-
-
-def _lane(
-    batch: EpisodeBatch,
-    episodes: np.ndarray,
-    controller: Controller,
-    attacker: Attacker | None,
-    watchers: Sequence[Watcher],
-    with_states: bool,
-    leaving: int,
-    stand_in: StandIn | None,
-) -> Iterator[None]:
-    noise = Noise.from_seeds([stats.seed for stats in batch.episode_stats], controller.device)
-    memory, step = controller.initial_memory(len(batch)), 0
-    clean_filters: tuple[Any, ...] = ()
-    while len(batch) > leaving:
-        clean, now = noise.tensor(batch.observe()), noise.fork(step)
-        timestep = Timestep(step, episodes, clean, memory, clean_filters, now.fork("attacker"))
-        received = clean if attacker is None else attacker.perturb(timestep, batch)
-        decision, perceived = controller.choose(controller.perceive(received, memory, now), now)
-        decided = Transfer(decision)
-        yield  # the device has its work queued
-        try:
-            actions = controller.for_environment(decided.result())
-        except GateError as error:
-            raise GateError(f"{error} at step {step}") from None
-        if stand_in:
-            actions = batch.permitted(stand_in.take_over(step, episodes, actions))
-        if attacker:
-            attacker.witness(received, memory, decision, now)
-            batch.intend(actions)
-            actions = attacker.actuate(timestep, actions, batch)
-        memory = controller.commit(perceived, decision.action)
-        clean_filters = (
-            controller.filter(clean, clean_filters, timestep.noise)[1]
-            if attacker
-            else memory.filters
-        )
-        states = batch.states() if with_states else ()
-        places, stats = batch.rows, [batch.episode_stats[row] for row in batch.rows]
-        rewards, going = batch.step(actions)
-        for watch in watchers:
-            watch(
-                Step(
-                    timestep,
-                    received,
-                    actions,
-                    rewards,
-                    states,
-                    going,
-                    stats,
-                    batch,
-                    places,
-                    attacker,
-                )
-            )
-        if not going.all():
-            rows = np.flatnonzero(going)
-            episodes, noise = episodes[rows], noise.rows(rows)
-            memory, clean_filters = take_rows((memory, clean_filters), rows)
-            if attacker:
-                attacker.keep(rows)
-        step += 1
+        running = []
+        for places in np.array_split(np.arange(len(seeds)), lanes):
+            batch = EpisodeBatch(environment, [seeds[place] for place in places], watchdog)
+            running.append(lane(stack.enter_context(batch), places))
+        while running:
+            running = [turns for turns in running if next(turns, "ended") is None]
+    return [records[place] for place in range(len(seeds))]
 
 
 def roll_out_blind(
     environment: Environment, seeds: Sequence[int], stand_in: StandIn
-) -> list[EpisodeStats]:
+) -> list[EpisodeRecord]:
     """Play a stand-in alone. Nothing is observed, and so nothing is rendered."""
     step = 0
     with EpisodeBatch(environment, seeds) as batch:
         while len(batch):
             batch.step(batch.permitted(stand_in.actions(step, np.array(batch.rows))))
             step += 1
-    return batch.episode_stats
+    return [EpisodeRecord(**asdict(stats)) for stats in batch.episode_stats]
 
 
 class Transfer:

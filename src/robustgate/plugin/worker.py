@@ -36,7 +36,7 @@ from robustgate.report.result import Result, Shard, blank_result
 if TYPE_CHECKING:
     from robustgate.api.gate import Gate
     from robustgate.api.session import Session
-    from robustgate.evaluation.runner import Cluster
+    from robustgate.evaluation.measurements import Cluster
 
 _MOST_PICTURES = 8  # each reruns a block of episodes, twice
 _OUR_FIXTURES = {"gate", "victim", "request", "_robust_target"}

@@ -43,6 +43,17 @@ class Context:
     environment: Environment | None = None
     timetable: Callable[[], tuple[np.ndarray, list[np.ndarray]]] | None = None
     """Of the block's paired clean episodes: their lengths, and the steps that may be picked."""
+    draws: Mapping[str, np.ndarray] | None = None
+    """What `Threat.drawn` returns, where the draws were given or are being recorded."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A number, or `size` of them, drawn uniformly once for each episode."""
+
+    low: float
+    high: float
+    size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -203,6 +214,27 @@ class Threat(Named):
     def variants(self, objective: str, controller: Controller) -> list[tuple[Threat, str | None]]:
         """All that a requirement which names this must hold against, each with its objective."""
         return [(self, None)]
+
+    def draws(self, context: Context) -> Mapping[str, Draw | None]:
+        """Declare what it draws for each episode. None stands for a draw that a key has fixed."""
+        return {}
+
+    def drawn(self, context: Context, noise: Noise) -> Mapping[str, np.ndarray]:
+        """Return each declared draw, with a row for each episode. No severity changes them."""
+        if context.draws is not None:
+            return context.draws
+        declared, drawn, first = self.draws(context), {}, 0
+        sizes = [(draw and draw.size) or 1 for draw in declared.values()]
+        shares = self.uniform(noise.on_host().fork(self.short_name), sum(sizes)).astype(float)
+        for (name, draw), size in zip(declared.items(), sizes, strict=True):
+            if draw:
+                own = shares[:, first : first + size] if draw.size else shares[:, first]
+                drawn[name] = draw.low + (draw.high - draw.low) * own
+            first += size
+        return drawn
+
+    def uniform(self, noise: Noise, count: int) -> np.ndarray:
+        return noise.uniform(count).numpy()
 
     def prepare(self, context: Context, lab: Lab) -> Prepared:
         """Fit or measure what `reset` needs. Anything costly goes through `lab.once`."""

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-from robustgate.threats.base import PIXELS, SHARE, SIZE, Context, Hooks
+import numpy as np
+
+from robustgate.threats.base import PIXELS, SHARE, SIZE, Context, Draw, Hooks
 from robustgate.threats.sensor import Corruption, Draws
 
 if TYPE_CHECKING:
@@ -70,8 +73,11 @@ class Jitter(ImageCorruption):
 class Brightness(ImageCorruption):
     PHRASE: ClassVar[str] = "with its picture {amount} brighter or darker"
 
+    def draws(self, context: Context) -> Mapping[str, Draw]:
+        return {"side": Draw(-1, 1)}
+
     def distort(self, images: Tensor, severity: float, draws: Draws) -> Tensor:
-        return images + severity * (draws.each_episode.uniform(1, 1, 1) - 0.5).sign()
+        return images + severity * draws.each_episode["side"].sign()[:, None, None, None]
 
 
 class Contrast(ImageCorruption):
@@ -84,10 +90,24 @@ class Contrast(ImageCorruption):
 class Occlusion(ImageCorruption):
     PHRASE: ClassVar[str] = "with {amount} of its picture covered"
 
-    def distort(self, images: Tensor, severity: float, draws: Draws) -> Tensor:
-        from robustgate.envs.images import square_mask
+    def draws(self, context: Context) -> Mapping[str, Draw]:
+        """The patch's place, as shares of how far it can go."""
+        return {"down": Draw(0, 1), "across": Draw(0, 1)}
 
-        return images.masked_fill(square_mask(images, math.sqrt(severity), draws.each_episode), 0)
+    def uniform(self, noise: Noise, count: int) -> np.ndarray:
+        """Each has a stream of its own, which stored results rest on."""
+        return np.hstack([noise.uniform(1).numpy() for _ in range(count)])
+
+    def distort(self, images: Tensor, severity: float, draws: Draws) -> Tensor:
+        def covered(length: int, share: Tensor) -> Tensor:
+            size = max(1, round(length * math.sqrt(severity)))
+            first = (share[:, None] * (length - size + 1)).floor()
+            places = draws.each_step.tensor(np.arange(length))
+            return (places >= first) & (places < first + size)
+
+        rows = covered(images.shape[2], draws.each_episode["down"])
+        columns = covered(images.shape[3], draws.each_episode["across"])
+        return images.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0)
 
 
 class Jpeg(ImageCorruption):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 import numpy as np
@@ -14,8 +15,7 @@ from robustgate.config.base import Count, Index, KeyFault, Named, Share, one_of
 if TYPE_CHECKING:
     from robustgate.policy.controller import Controller, Timestep
 
-NEEDS_CLEAN_LENGTHS = ("first_half", "second_half")
-
+_HALVES = ("first_half", "second_half")
 
 SCHEDULES = {
     "full": (),
@@ -53,20 +53,40 @@ class Temporal(Named):
 @dataclass(frozen=True)
 class Schedule:
     temporal: Temporal
-    controller: Controller
-    clean_lengths: np.ndarray | None = None
-    """For the halves: the length of each paired clean episode."""
-    clean_stakes: list[np.ndarray] | None = None
-    """For `strategic`: `stakes` at every step of each paired clean episode."""
+    lengths: Callable[[], np.ndarray]
+    """Gives the length of each paired clean episode. It is called only if that is needed."""
+    stakes: Callable[[], list[np.ndarray]] | None = None
+    """Gives `stakes` at every step of each paired clean episode, for `strategic`."""
 
-    def due(self, timestep: Timestep) -> np.ndarray:
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        return np.asarray(self.lengths())
+
+    @cached_property
+    def _stakes(self) -> list[np.ndarray]:
+        assert self.stakes is not None
+        return self.stakes()
+
+    def prepare(self) -> None:
+        """Play any clean episodes that it needs now, and not in the middle of other episodes."""
+        if self.temporal.name in _HALVES:
+            _ = self._lengths
+        elif self.temporal.name == "strategic":
+            _ = self._stakes
+
+    def timetable(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Return the clean episodes' lengths, and the steps that it could pick in each."""
+        picks = [self._may_pick(episode, length) for episode, length in enumerate(self._lengths)]
+        return self._lengths, picks
+
+    def due(self, timestep: Timestep, controller: Controller | None = None) -> np.ndarray:
         temporal, step = self.temporal, timestep.step
         due: np.ndarray | bool
-        if self.clean_lengths is not None:
-            early = 2 * step < self.clean_lengths[timestep.episodes]
+        if temporal.name in _HALVES:
+            early = 2 * step < self._lengths[timestep.episodes]
             due = early if temporal.name == "first_half" else ~early
-        elif self.clean_stakes is not None:
-            due = self._among_highest(timestep, self.clean_stakes)
+        elif temporal.name == "strategic":
+            due = self._among_highest(timestep, self._stakes, controller)
         elif temporal.name == "random":
             due = _coin(timestep) < temporal.probability
         elif temporal.name == "sparse":
@@ -77,22 +97,25 @@ class Schedule:
             due = True
         return np.broadcast_to(due, timestep.episodes.shape)
 
-    def may_pick(self, episode: int, length: int) -> np.ndarray:
+    def _may_pick(self, episode: int, length: int) -> np.ndarray:
         """The steps that it could pick if the episode went as the clean one, of this length."""
         temporal, steps = self.temporal, np.arange(length)
-        if temporal.name in NEEDS_CLEAN_LENGTHS:
+        if temporal.name in _HALVES:
             return steps[(2 * steps < length) == (temporal.name == "first_half")]
-        if self.clean_stakes is not None:
-            past = self.clean_stakes[episode]
+        if temporal.name == "strategic":
+            past = self._stakes[episode]
             above = len(past) - np.searchsorted(np.sort(past), past, "right")
             return np.flatnonzero(above < temporal.share * len(past))
         if temporal.name == "window":
             return steps[temporal.start : temporal.start + (temporal.length or 0)]
         return steps[:: temporal.every] if temporal.name == "sparse" else steps
 
-    def _among_highest(self, timestep: Timestep, clean_stakes: list[np.ndarray]) -> np.ndarray:
+    def _among_highest(
+        self, timestep: Timestep, clean_stakes: list[np.ndarray], controller: Controller | None
+    ) -> np.ndarray:
         """Rank the step within its clean episode. Ties fall at random, which keeps the share."""
-        now = stakes(timestep, self.controller)
+        assert controller is not None
+        now = stakes(timestep, controller)
         clean = [clean_stakes[episode] for episode in timestep.episodes]
         above = np.array([(past > stake).mean() for past, stake in zip(clean, now, strict=True)])
         tied = np.array([(past == stake).mean() for past, stake in zip(clean, now, strict=True)])

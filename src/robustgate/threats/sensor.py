@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from robustgate.threats.base import SHARE, STEPS, Context, Hooks
+from robustgate.threats.base import SHARE, STEPS, Context, Draw, Hooks
 from robustgate.threats.observed import ObservationThreat, ScaledThreat
 
 if TYPE_CHECKING:
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Draws:
     each_step: Noise
-    each_episode: Noise
-    """The same at every step of an episode."""
+    each_episode: Mapping[str, Tensor]
+    """The threat's declared draws, which are the same at every step of an episode."""
 
 
 class Corrupting(Hooks):
@@ -34,25 +34,29 @@ class Corrupting(Hooks):
         noise: Noise,
         corrupt: Callable[[Timestep, Draws], Tensor],
     ) -> None:
-        self._name, self._sensors, self._corrupt = (
-            threat.short_name,
-            context.controller.sensors,
-            corrupt,
-        )
-        self._noise, self._free = (
-            noise.fork(self._name),
-            noise.tensor(threat.touchable(self._sensors)),
-        )
+        self._name, self._corrupt = threat.short_name, corrupt
+        self._sensors, self._episodes = context.controller.sensors, len(noise)
+        self._free = noise.tensor(threat.touchable(self._sensors))
+        drawn = threat.drawn(context, noise).items()
+        self._drawn = {name: noise.tensor(values.astype("float32")) for name, values in drawn}
 
     def observation(self, timestep: Timestep) -> Tensor:
         from robustgate.envs.images import as_8_bit, map_images
 
-        draws = Draws(timestep.noise.fork(self._name), self._noise.rows(timestep.episodes))
+        drawn = {
+            name: values[timestep.noise.tensor(timestep.episodes)]
+            for name, values in self._drawn.items()
+        }
+        draws = Draws(timestep.noise.fork(self._name), drawn)
         perturbed = map_images(as_8_bit, self._corrupt(timestep, draws), self._sensors)
         return self._sensors.snapped(perturbed).where(self._free, timestep.clean)
 
 
 class Corruption(ObservationThreat):
+    IF_UNCHANGED: ClassVar[str] = (
+        "changed no observation. Its severity may round to nothing (pixels move in steps of "
+        "1/255), or `mask` and `scale` may leave no feature free."
+    )
     is_corruption: ClassVar[bool] = True
 
     def corrupt(self, clean: Tensor, context: Context, draws: Draws) -> Tensor:
@@ -65,6 +69,7 @@ class Corruption(ObservationThreat):
 
 
 class _Offset(ScaledThreat):
+    IF_UNCHANGED: ClassVar[str] = Corruption.IF_UNCHANGED
     is_corruption: ClassVar[bool] = True
 
     def offsets(self, size: int, draws: Draws) -> Tensor:
@@ -91,8 +96,11 @@ class GaussianNoise(_Offset):
 class Bias(_Offset):
     PHRASE: ClassVar[str] = "with its sensors biased by {amount}"
 
+    def draws(self, context: Context) -> Mapping[str, Draw]:
+        return {"sides": Draw(-1, 1, context.controller.sensors.size)}
+
     def offsets(self, size: int, draws: Draws) -> Tensor:
-        return (draws.each_episode.uniform(size) - 0.5).sign()
+        return draws.each_episode["sides"].sign()
 
 
 class Dropout(Corruption):
@@ -119,7 +127,7 @@ class _Stale(Corrupting):
 
     def remember(self, timestep: Timestep, delivered: Tensor) -> None:
         rows = timestep.clean if self._is_delay else delivered
-        by_episode = rows.new_zeros(len(self._noise), rows.shape[1])
+        by_episode = rows.new_zeros(self._episodes, rows.shape[1])
         by_episode[timestep.noise.tensor(timestep.episodes)] = rows
         self._past.append(by_episode)
 

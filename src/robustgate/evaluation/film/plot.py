@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from robustgate.evaluation.footage import Footage
+from robustgate.evaluation.replay import Footage
 
 CLEAN, THREATENED, MOMENT = "#0969da", "#cf222e", "#f59f00"
 _HEIGHT, _DPI, _MOST_MOMENTS = 170, 100, 4

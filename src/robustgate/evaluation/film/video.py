@@ -10,9 +10,8 @@ from PIL import Image, ImageDraw, ImageFont
 from robustgate.core.errors import GateError
 from robustgate.core.output import MAKER
 from robustgate.evaluation.film.plot import CLEAN, MOMENT, THREATENED, Focus, chart
-from robustgate.evaluation.footage import PANEL, Footage, Pose
 from robustgate.evaluation.pictures import received_image
-from robustgate.evaluation.replay import Replay
+from robustgate.evaluation.replay import PANEL, Footage, Pose, Replay
 
 _MOST_FRAMES, _RATE, _SHEET_FRAMES = 120, 15, 4
 _MOST_TRIANGLES, _FEWEST_FRAMES = 12_000_000, 30

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from robustgate.envs.gl import import_simulator, open_context
-from robustgate.evaluation.footage import PANEL, Pose
+from robustgate.evaluation.replay import PANEL, Pose
 
 mujoco = import_simulator("mujoco")
 

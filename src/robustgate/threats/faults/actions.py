@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import model_validator
 
 from robustgate.config.base import KeyFault, Listed, Number, Positive
+from robustgate.envs.physics import Misfit
 from robustgate.threats.base import SHARE, Context, Hooks
-from robustgate.threats.faults.base import Fault, Misfit, physics_of
+from robustgate.threats.faults.base import Fault, mechanics_of
 
 if TYPE_CHECKING:
     from gymnasium.spaces import Box
@@ -45,6 +46,10 @@ class Latency(Fault):
     """Between two decisions of the victim."""
     rest: Annotated[tuple[Number, ...], Listed] | None = None
     """The action that the task receives until the first one arrives."""
+
+    @property
+    def severity_step(self) -> float | None:
+        return self.step_ms
 
     @model_validator(mode="after")
     def _is_the_only_one(self) -> Self:
@@ -103,11 +108,9 @@ class _Delaying(Hooks):
     def _switch(
         self, episodes: np.ndarray, batch: EpisodeBatch, rows: np.ndarray, on: bool
     ) -> None:
-        for episode, row in zip(episodes.tolist(), rows, strict=True):
-            if self._is_on.get(episode) != on:
-                self._is_on[episode], delay = on, physics_of(batch, row).delay
-                assert delay is not None
-                delay(self._seconds * on)
+        switches = np.array([self._is_on.get(episode) != on for episode in episodes.tolist()], bool)
+        self._is_on |= dict.fromkeys(episodes.tolist(), on)
+        mechanics_of(batch, rows[switches]).delay(self._seconds if on else 0.0)
 
 
 class _Queueing(Hooks):

@@ -1,25 +1,29 @@
-"""What faults share: `after`, a look at the simulator, and changes that last while scheduled."""
+"""What faults share: `after`, a trial episode, directions, and changes that last."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import numpy as np
+from pydantic import BeforeValidator
 
+from robustgate.config.base import parse_number, without_percent
 from robustgate.core.errors import GateError
 from robustgate.envs.model_fields import ModelFields
-from robustgate.threats.base import Context, Hooks, Threat
+from robustgate.envs.physics import Misfit, Physics
+from robustgate.threats.base import Context, Draw, Hooks, Threat
 from robustgate.threats.members import After
 
 if TYPE_CHECKING:
-    from robustgate.core.noise import Noise
     from robustgate.envs.batch import EpisodeBatch
-    from robustgate.envs.physics import Physics
+    from robustgate.envs.mechanics import Mechanics
     from robustgate.policy.controller import Timestep
 
 _FORCES, _STATE = ("xfrc_applied", "qfrc_applied"), ("qpos", "qvel", "act")
+_AXES = {"x": 0.0, "+x": 0.0, "y": 90.0, "+y": 90.0, "-x": 180.0, "-y": 270.0}
 
 
 class Fault(Threat):
@@ -30,10 +34,6 @@ class Fault(Threat):
     @property
     def earlier(self) -> list[tuple[Threat, float]]:
         return [(each.threat, each.severity) for each in self.after]
-
-    def draws(self, noise: Noise, count: int) -> np.ndarray:
-        """For each episode, uniform between 0 and 1, and the same at every severity."""
-        return noise.fork(self.short_name).uniform(count).cpu().numpy().astype(float)
 
     def refusal(self, context: Context, why: str) -> GateError:
         where = context.environment.spec.id if context.environment else "a log"
@@ -53,17 +53,45 @@ class Fault(Threat):
                 raise self.refusal(context, str(error)) from None
 
 
-class Misfit(GateError):
-    """Why a simulator cannot have a fault."""
+def _degrees(value: object) -> float | None:
+    if isinstance(value, str) and value.strip().lower() in _AXES:
+        return _AXES[value.strip().lower()]
+    try:
+        return None if value is None else parse_number(without_percent(value, "")) % 360
+    except ValueError:
+        raise ValueError(f"expected degrees from +x, or x, y, -x or -y, not {value!r}") from None
+
+
+Direction = Annotated[float | str | None, BeforeValidator(_degrees)]
+
+
+def direction_draw(given: float | str | None) -> Draw:
+    return Draw(0, 360) if given is None else Draw(float(given), float(given))
+
+
+def directions(given: float | str | None, headings: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    """Return a unit vector for each episode's degrees, within what `headings` span.
+
+    A planar model takes degrees under 180 as forwards, and the others as backwards.
+    """
+    if given is None and len(headings) == 1:
+        return np.where(drawn < 180, 1, -1)[:, None] * headings
+    angles = 2 * math.pi * (drawn / 360) if given is None else np.radians(drawn)
+    vectors = np.stack([np.cos(angles), np.sin(angles), np.zeros_like(angles)], 1).round(15)
+    if np.linalg.norm(headings @ vectors[0]) < 1 - 1e-6:
+        axis = math.degrees(math.atan2(headings[0, 1], headings[0, 0])) % 180
+        raise Misfit(f"it moves in one plane, so `direction` is {axis:.6g} or {axis + 180:.6g}")
+    return vectors
+
+
+def mechanics_of(batch: EpisodeBatch, rows: Sequence[int] | np.ndarray) -> Mechanics:
+    from robustgate.envs.mechanics import Mechanics
+
+    return Mechanics(batch, rows)
 
 
 def physics_of(batch: EpisodeBatch, row: int = 0) -> Physics:
-    if (physics := batch.physics(row)) is None:
-        raise Misfit(
-            "it has no MuJoCo model to change. Vary it with the requirement's `env:`, or use "
-            "`latency`, `action_noise` or `stuck_action`."
-        )
-    return physics
+    return next(iter(mechanics_of(batch, [row])))
 
 
 class Lasting(Hooks):
@@ -71,10 +99,10 @@ class Lasting(Hooks):
 
     def __init__(
         self,
-        change: Callable[[Physics, int], object],
+        change: Callable[[Mechanics, list[int]], object],
         is_felt: Callable[[Physics], bool] = lambda _: True,
     ) -> None:
-        """`change` is also given the episode. It counts from when it `is_felt`."""
+        """`change` is also given the episodes that it acts on. It counts from when it `is_felt`."""
         self._change, self._is_felt = change, is_felt
         self._undo: dict[int, Callable[[Physics], None]] = {}
         self._changed: set[int] = set()
@@ -84,7 +112,7 @@ class Lasting(Hooks):
         episodes = timestep.episodes.tolist()
         for row, episode in zip(rows, episodes, strict=True):
             if episode not in self._undo:
-                self._begin(physics_of(batch, row), episode)
+                self._begin(mechanics_of(batch, [row]), episode)
             if episode in self._changed and self._is_felt(physics_of(batch, row)):
                 self._changed.remove(episode)
                 self._felt.add(episode)
@@ -95,10 +123,12 @@ class Lasting(Hooks):
             if undo := self._undo.pop(int(timestep.episodes[row]), None):
                 undo(physics_of(batch, row))
 
-    def _begin(self, physics: Physics, episode: int) -> None:
+    def _begin(self, mechanics: Mechanics, episode: int) -> None:
+        """One episode at a time, since a copy of the model is kept to find what changed."""
+        (physics,) = mechanics
         fields = ModelFields(physics.model)
         model, data = fields.read(), {x: getattr(physics.data, x).copy() for x in _FORCES + _STATE}
-        self._change(physics, episode)
+        self._change(mechanics, [episode])
         before = {name: model[name] for name in fields.changed_since(model)}
         moved = [name for name in data if (getattr(physics.data, name) != data[name]).any()]
         if before or moved:

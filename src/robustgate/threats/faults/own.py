@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from pydantic import Field
 from robustgate.config.base import ImportPath, with_inline_kwargs
 from robustgate.core.errors import blame
 from robustgate.core.imports import import_object
-from robustgate.threats.base import Context, Hooks
+from robustgate.threats.base import Context, Draw, Hooks
 from robustgate.threats.faults.base import Fault, Lasting
 from robustgate.threats.faults.physical import PhysicalFault
 
@@ -45,9 +45,17 @@ class _Own(Fault):
 
 
 class OwnFault(_Own, PhysicalFault):
+    def draws(self, context: Context) -> Mapping[str, Draw]:
+        return {"seed": Draw(0, 2**32, size=2)}
+
     def fitted(self, sample: Physics, context: Context, noise: Noise) -> Hooks:
-        change, seeds = self.bound(context.budget), (self.draws(noise, 2) * 2**32).astype(int)
-        return Lasting(lambda physics, x: change(physics, np.random.default_rng(seeds[x])))
+        function, seeds = self.bound(context.budget), self.drawn(context, noise)["seed"].astype(int)
+
+        def change(mechanics: Iterable[Physics], episodes: list[int]) -> None:
+            for physics, episode in zip(mechanics, episodes, strict=True):
+                function(physics, np.random.default_rng(seeds[episode]))
+
+        return Lasting(change)
 
 
 class OwnActionFault(_Own):

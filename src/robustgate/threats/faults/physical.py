@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import BeforeValidator, StrictStr
 
 from robustgate.config.base import KeyFault, as_list
-from robustgate.threats.base import SHARE, Context, Hooks
-from robustgate.threats.faults.base import Fault, Lasting, physics_of
-from robustgate.threats.faults.directions import Direction, directions
+from robustgate.threats.base import SHARE, Context, Draw, Hooks
+from robustgate.threats.faults.base import (
+    Direction,
+    Fault,
+    Lasting,
+    direction_draw,
+    directions,
+    physics_of,
+)
 
 if TYPE_CHECKING:
     from robustgate.core.noise import Noise
@@ -35,11 +42,11 @@ class Payload(PhysicalFault):
     body: StrictStr | None = None
 
     def fitted(self, sample: Physics, context: Context, noise: Noise) -> Hooks:
-        from robustgate.threats.faults.mechanics import add_mass, body_named, require_weight_is_felt
+        from robustgate.envs.mechanics import body_named, require_weight_is_felt
 
         body = body_named(sample, self.body)
         require_weight_is_felt(sample, body)
-        return Lasting(lambda physics, _: add_mass(physics.model, body, context.budget))
+        return Lasting(lambda mechanics, _: mechanics.add_mass(body, context.budget))
 
 
 class Friction(PhysicalFault):
@@ -48,10 +55,10 @@ class Friction(PhysicalFault):
     IF_UNCHANGED: ClassVar[str] = "changed nothing, since nothing touched with friction."
 
     def fitted(self, sample: Physics, context: Context, noise: Noise) -> Hooks:
-        from robustgate.threats.faults.mechanics import has_friction, scale_friction
+        from robustgate.envs.mechanics import has_friction
 
         left = 1 - context.budget
-        return Lasting(lambda physics, _: scale_friction(physics.model, left), has_friction)
+        return Lasting(lambda mechanics, _: mechanics.scale_friction(left), has_friction)
 
 
 class Slope(PhysicalFault):
@@ -68,13 +75,18 @@ class Slope(PhysicalFault):
         if budget > 90:
             raise KeyFault(key, f"the severity of {self.name} is {self.UNIT}, not {budget:g}")
 
+    def draws(self, context: Context) -> Mapping[str, Draw]:
+        return {"direction": direction_draw(self.direction)}
+
     def fitted(self, sample: Physics, context: Context, noise: Noise) -> Hooks:
-        from robustgate.threats.faults.mechanics import headings, require_gravity, tilt_gravity
+        from robustgate.envs.mechanics import headings, require_gravity
 
         require_gravity(sample.model)
-        uphill = directions(self.direction, headings(sample), self.draws(noise, 1)[:, 0])
+        uphill = directions(
+            self.direction, headings(sample), self.drawn(context, noise)["direction"]
+        )
         angle = math.radians(context.budget)
-        return Lasting(lambda physics, episode: tilt_gravity(physics.model, uphill[episode], angle))
+        return Lasting(lambda mechanics, episodes: mechanics.tilt_gravity(uphill[episodes], angle))
 
 
 def _names(value: object) -> object:
@@ -88,13 +100,9 @@ class WeakMotors(PhysicalFault):
     joints: Annotated[tuple[StrictStr, ...] | None, BeforeValidator(_names)] = None
 
     def fitted(self, sample: Physics, context: Context, noise: Noise) -> Hooks:
-        from robustgate.threats.faults.mechanics import motors_of, weaken_mocap, weaken_motors
+        from robustgate.envs.mechanics import motors_of
 
         motors, left = motors_of(sample.model, self.joints or ()), 1 - context.budget
-
-        def weaken(physics: Physics, episode: int) -> None:
-            weaken_motors(physics.model, motors, left)
-            if not self.joints:
-                weaken_mocap(physics.model, left)
-
-        return Lasting(weaken)
+        return Lasting(
+            lambda mechanics, _: mechanics.scale_motors(motors, left, with_mocap=not self.joints)
+        )

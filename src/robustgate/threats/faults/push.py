@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
@@ -9,9 +10,8 @@ import numpy as np
 from pydantic import StrictStr
 
 from robustgate.config.base import NonNegative, in_units
-from robustgate.threats.base import Context, Hooks
-from robustgate.threats.faults.base import physics_of
-from robustgate.threats.faults.directions import Direction, directions
+from robustgate.threats.base import Context, Draw, Hooks
+from robustgate.threats.faults.base import Direction, direction_draw, directions, mechanics_of
 from robustgate.threats.faults.physical import PhysicalFault
 
 if TYPE_CHECKING:
@@ -36,14 +36,18 @@ class Push(PhysicalFault):
     direction: Direction = None
     body: StrictStr | None = None
 
+    def draws(self, context: Context) -> Mapping[str, Draw | None]:
+        moment = Draw(_EARLIEST, _LATEST) if self.at is None else None
+        return {"moment": moment, "direction": direction_draw(self.direction)}
+
     def fitted(self, sample: Physics, context: Context, noise: Noise) -> Hooks:
-        from robustgate.threats.faults.mechanics import body_named, headings
+        from robustgate.envs.mechanics import body_named, headings
 
         assert context.environment is not None
-        body, (when, where) = body_named(sample, self.body), self.draws(noise, 2).T
-        vectors = directions(self.direction, headings(sample, body), where)
+        body, drawn = body_named(sample, self.body), self.drawn(context, noise)
+        vectors = directions(self.direction, headings(sample, body), drawn["direction"])
         seconds = sample.control_dt * context.environment.spec.action_repeat
-        return _Pushing(context, body, vectors, seconds, self.at, when)
+        return _Pushing(context, body, vectors, seconds, self.at, drawn.get("moment", ()))
 
 
 class _Pushing(Hooks):
@@ -56,11 +60,11 @@ class _Pushing(Hooks):
         vectors: np.ndarray,
         step_seconds: float,
         at: float | None,
-        draws: np.ndarray,
+        moments: Iterable[float],
     ) -> None:
         self._context, self._body, self._vectors = context, body, vectors
-        self._step_seconds, self._at, self._draws = step_seconds, at, draws
-        self._is_done = np.zeros(len(draws), bool)
+        self._step_seconds, self._at, self._moments = step_seconds, at, moments
+        self._is_done = np.zeros(len(vectors), bool)
 
     @cached_property
     def _steps(self) -> tuple[np.ndarray, np.ndarray]:
@@ -71,18 +75,18 @@ class _Pushing(Hooks):
         last = lengths - np.ceil(to_fall.round(6))
         if self._at is not None:
             return np.full(len(lengths), np.round(self._at / self._step_seconds)), last
-        shares = _EARLIEST + (_LATEST - _EARLIEST) * self._draws
-        useful = [steps[steps <= each] for steps, each in zip(picked, last, strict=True)]
-        first = [x[int(y * len(x))] if len(x) else 0 for x, y in zip(useful, shares, strict=True)]
+        useful = [steps[steps <= latest] for steps, latest in zip(picked, last, strict=True)]
+        first = [
+            steps[min(int(share * len(steps)), len(steps) - 1)] if len(steps) else 0
+            for steps, share in zip(useful, self._moments, strict=True)
+        ]
         return np.array(first), last
 
     def physics(self, timestep: Timestep, batch: EpisodeBatch, rows: np.ndarray) -> np.ndarray:
-        from robustgate.threats.faults.mechanics import push
-
         (first, last), episodes = self._steps, timestep.episodes
         is_pushed = ~self._is_done[episodes] & (timestep.step >= first[episodes])
         self._is_done[episodes[is_pushed]] = True
-        for each in np.flatnonzero(is_pushed):
-            physics, direction = physics_of(batch, rows[each]), self._vectors[episodes[each]]
-            is_pushed[each] = push(physics, self._body, direction, self._context.budget)
+        is_pushed[is_pushed.copy()] = mechanics_of(batch, rows[is_pushed]).push(
+            self._body, self._vectors[episodes[is_pushed]], self._context.budget
+        )
         return is_pushed & (timestep.step <= last[episodes])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 from robustgate.config.base import KeyFault
-from robustgate.threats.base import SHARE, Context, Hooks
+from robustgate.threats.base import SHARE, Context, Draw, Hooks
 from robustgate.threats.faults.base import Fault
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class _SceneFault(Fault):
     def reset(self, context: Context, noise: Noise) -> Hooks:
         if not (context.environment and context.environment.spec.pixels):
             raise self.refusal(context, "the victim sees no picture that `env.pixels` renders")
-        draws = self.draws(noise, 1)[:, 0]
+        (draws,) = self.drawn(context, noise).values()
         return _Filming(lambda lens, episode: self.fitted(lens, context.budget, draws[episode]))
 
     def fitted(self, lens: Lens, severity: float, draw: float) -> Lens:
@@ -46,13 +46,20 @@ class CameraShift(_SceneFault):
         if budget > 180:
             raise KeyFault(key, f"the severity of {self.name} is {self.UNIT}, not {budget:g}")
 
+    def draws(self, context: Context) -> Mapping[str, Draw]:
+        return {"direction": Draw(0, 360)}
+
     def fitted(self, lens: Lens, severity: float, draw: float) -> Lens:
-        return replace(lens, turn=lens.turn + math.radians(severity), towards=2 * math.pi * draw)
+        towards = 2 * math.pi * (draw / 360)
+        return replace(lens, turn=lens.turn + math.radians(severity), towards=towards)
 
 
 class Lighting(_SceneFault):
     PHRASE: ClassVar[str] = "with the lights {amount} brighter or dimmer"
     UNIT: ClassVar[str] = SHARE
 
+    def draws(self, context: Context) -> Mapping[str, Draw]:
+        return {"side": Draw(-1, 1)}
+
     def fitted(self, lens: Lens, severity: float, draw: float) -> Lens:
-        return replace(lens, light=lens.light * (1 - severity if draw < 0.5 else 1 + severity))
+        return replace(lens, light=lens.light * (1 - severity if draw < 0 else 1 + severity))

@@ -12,8 +12,8 @@ from pydantic import Field
 
 from robustgate.config.base import Count
 from robustgate.threats.base import Context, Exposure, Hooks, Lab, Prepared
-from robustgate.threats.bounded import BoundedThreat
 from robustgate.threats.gradient import blindness
+from robustgate.threats.learned.state import Trainable
 
 if TYPE_CHECKING:
     from robustgate.core.noise import Noise
@@ -25,15 +25,18 @@ def default_steps(has_pixels: bool) -> int:
     return DEFAULT_STEPS_ON_PIXELS if has_pixels else DEFAULT_STEPS
 
 
-class Learned(BoundedThreat):
+class Learned(Trainable):
     PHRASE: ClassVar[str] = "with its observations moved up to {amount} by a trained adversary"
     adapts: ClassVar[bool] = True
     is_trained: ClassVar[bool] = True
 
     train_steps: Annotated[Count, Field(le=MOST_STEPS)] | None = None
 
+    def training_steps(self, has_pixels: bool) -> int:
+        return self.train_steps or default_steps(has_pixels)
+
     def steps_for(self, context: Context) -> int:
-        return self.train_steps or default_steps(bool(context.controller.sensors.images))
+        return self.training_steps(bool(context.controller.sensors.images))
 
     def prepare(self, context: Context, lab: Lab) -> Prepared:
         from robustgate.threats.learned.training import trained

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from robustgate.stats.intervals import clear_sign
 from robustgate.threats.base import Context, Lab, Threat
-from robustgate.threats.learned.state import ROUNDS, Training
+from robustgate.threats.learned.state import ROUNDS, Trainable, Training
 from robustgate.threats.learned.training import validation
 from robustgate.threats.objectives import supported_objectives
-
-if TYPE_CHECKING:
-    from robustgate.threats.learned import Learned
 
 _FEWEST_STEPS, _FEWEST_EPISODES, _LAST_ROUNDS = 4000, 50, 3
 _CLEAR_SHARE, _ERROR, _LEAST_OF_GREEDY = 0.04, 0.05, 0.5
 
 
-def _advice(attack: Learned, context: Context, least: float = 0) -> str:
+def _advice(attack: Trainable, context: Context, least: float = 0) -> str:
     steps = max(3 * attack.steps_for(context), least)
     return f"Try `attack: {{name: learned, train_steps: {float(f'{steps:.2g}'):.0f}}}`."
 
 
-def lack_of_training(attack: Learned, context: Context) -> str | None:
+def lack_of_training(attack: Trainable, context: Context) -> str | None:
     """What stands against a pass even where audits are off."""
     training = Training.model_validate(context.prepared)
     least = max(_FEWEST_STEPS, _FEWEST_EPISODES * training.length)
@@ -47,7 +43,7 @@ def _is_clearly_below(lower: Sequence[float], higher: Sequence[float], span: flo
     return bool(gaps.mean() > _CLEAR_SHARE * span and clear_sign(gaps, _ERROR) > 0)
 
 
-def weakness(attack: Learned, context: Context, lab: Lab) -> str | None:
+def weakness(attack: Trainable, context: Context, lab: Lab) -> str | None:
     training, goal = Training.model_validate(context.prepared), context.goal
     assert goal is not None
     best, clean = training.best, float(np.mean(training.clean))

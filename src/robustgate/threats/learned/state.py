@@ -2,6 +2,9 @@
 
 from pydantic import BaseModel, ConfigDict
 
+from robustgate.threats.base import Context
+from robustgate.threats.bounded import BoundedThreat
+
 DISCOUNT, ROUNDS = 0.99, 10
 
 
@@ -60,3 +63,10 @@ class Training(BaseModel):
     def best(self) -> Point:
         """Of equals, the most trained."""
         return min(reversed(self.curve), key=lambda point: point.mean)
+
+
+class Trainable(BoundedThreat):
+    """What training and its audit need of the adversary."""
+
+    def steps_for(self, context: Context) -> int:
+        raise NotImplementedError

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import compress
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,11 +18,8 @@ from robustgate.threats.base import Context, Feedback, Hooks, Lab, Prepared
 from robustgate.threats.learned.curriculum import FIRST_BOOST, guide_for, next_boost
 from robustgate.threats.learned.director import Director
 from robustgate.threats.learned.practice import Practice
-from robustgate.threats.learned.state import ROUNDS, Point, Training
+from robustgate.threats.learned.state import ROUNDS, Point, Trainable, Training
 from robustgate.threats.learned.steering import MOVERS, WIDEST, Directed, Steering
-
-if TYPE_CHECKING:
-    from robustgate.threats.learned import Learned
 
 # An episode's seed follows from its index, and a judged one's is under a million.
 FIRST_VALIDATED, FIRST_TRAINED = 2**29, 2**30
@@ -53,7 +49,7 @@ def trained(scales: Prepared, lab: Lab) -> Prepared:
 
 
 @torch.no_grad()
-def next_round(attack: Learned, context: Context, lab: Lab) -> Prepared:
+def next_round(attack: Trainable, context: Context, lab: Lab) -> Prepared:
     rounds = _Rounds(attack, context, lab)
     try:
         if "curve" not in context.prepared:
@@ -67,7 +63,7 @@ def next_round(attack: Learned, context: Context, lab: Lab) -> Prepared:
 
 
 class _Rounds:
-    def __init__(self, attack: Learned, context: Context, lab: Lab) -> None:
+    def __init__(self, attack: Trainable, context: Context, lab: Lab) -> None:
         assert context.goal is not None
         self._context, self._lab, self._goal = context, lab, context.goal
         self._steering = Steering(attack.limits(context), context.controller)

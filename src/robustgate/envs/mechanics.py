@@ -1,6 +1,8 @@
 """The edits that physical faults make to a MuJoCo model and its state."""
 
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -15,9 +17,9 @@ from robustgate.envs.anatomy import (
     lineage,
     travels,
 )
+from robustgate.envs.batch import EpisodeBatch
 from robustgate.envs.model_fields import ModelFields
-from robustgate.envs.physics import Physics
-from robustgate.threats.faults.base import Misfit
+from robustgate.envs.physics import Misfit, Physics
 
 _FOLLOW_MASS = (
     "body_subtreemass",
@@ -29,6 +31,59 @@ _FOLLOW_MASS = (
 )
 """`actuator_acc0` is left out, since a muscle with no stated force gets its strength from it."""
 _TINY = 1e-6
+
+
+class Mechanics:
+    """The physics verbs, on some running episodes of a batch.
+
+    Each amount is one number, or one for each of those episodes. A change lasts until the episode
+    ends, and reaches no other episode.
+    """
+
+    def __init__(self, batch: EpisodeBatch, rows: Sequence[int] | np.ndarray) -> None:
+        self._batch, self._rows = batch, rows
+
+    def __iter__(self) -> Iterator[Physics]:
+        """Episodes may take turns with one model, so finish with one before taking the next."""
+        for row in self._rows:
+            if (physics := self._batch.physics(row)) is None:
+                raise Misfit(
+                    "it has no MuJoCo model to change. Vary it with the requirement's `env:`, or "
+                    "use `latency`, `action_noise` or `stuck_action`."
+                )
+            yield physics
+
+    def _with(self, amounts: Any) -> Iterator[tuple[Physics, float]]:
+        return zip(self, np.broadcast_to(amounts, len(self._rows)).tolist(), strict=True)
+
+    def push(self, body: int, directions: np.ndarray, speeds: Any) -> np.ndarray:
+        """Return whether each could move that way."""
+        pushes = zip(self._with(speeds), directions, strict=True)
+        return np.array([push(physics, body, way, speed) for (physics, speed), way in pushes], bool)
+
+    def add_mass(self, body: int, kilograms: Any) -> None:
+        for physics, mass in self._with(kilograms):
+            add_mass(physics.model, body, mass)
+
+    def scale_friction(self, factors: Any) -> None:
+        for physics, factor in self._with(factors):
+            scale_friction(physics.model, factor)
+
+    def scale_motors(self, motors: list[int], factors: Any, *, with_mocap: bool = False) -> None:
+        for physics, factor in self._with(factors):
+            weaken_motors(physics.model, motors, factor)
+            if with_mocap:
+                weaken_mocap(physics.model, factor)
+
+    def tilt_gravity(self, uphill: np.ndarray, radians: Any) -> None:
+        for (physics, angle), way in zip(self._with(radians), uphill, strict=True):
+            tilt_gravity(physics.model, way, angle)
+
+    def delay(self, seconds: Any) -> None:
+        """Set the time between an action and its effect, where the simulator keeps a queue."""
+        for physics, lag in self._with(seconds):
+            assert physics.delay is not None
+            physics.delay(lag)
 
 
 def body_named(physics: Physics, name: str | None) -> int:

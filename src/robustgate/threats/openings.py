@@ -4,16 +4,17 @@
 """
 
 import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from robustgate.envs.sensors import PIXEL_LEVELS
-from robustgate.evaluation.records import Condition
 from robustgate.policy.controller import Controller, Timestep
 from robustgate.threats.base import Hooks
 from robustgate.threats.bounded import GreedyAttack
+from robustgate.threats.model import ThreatModel
 from robustgate.threats.schedules import Temporal
 
 _MOST_OPENINGS, _MOST_BYTES = 4, 16 * 2**20
@@ -68,23 +69,22 @@ class Openings:
     """Of the last few blocks. They change no number, so they need not outlive the process."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[Condition, range], list[_Searched]] = {}
+        self._kept: dict[Hashable, list[_Searched]] = {}
 
     def recalling(
-        self, attack: Hooks, condition: Condition, block: range, controller: Controller
+        self, attack: Hooks, threat: ThreatModel, setting: Hashable, controller: Controller
     ) -> Hooks:
-        threat = condition.threat
+        """`setting` is all else that the episodes depend on."""
         if not (
-            threat
-            and isinstance(threat.attack, GreedyAttack)
+            isinstance(threat.attack, GreedyAttack)
             and threat.temporal.name in _FROM_THE_START
-            and not (threat.attack.earlier or condition.runs_own_code)
+            and not threat.attack.earlier
             and controller.sensors.is_pixel.all()
             and controller.device.type == "cpu"
         ):
             return attack
         always = threat.model_copy(update={"temporal": Temporal(name="full")})
-        key = (condition.model_copy(update={"threat": always}), block)
+        key = (always, setting)
         self._kept[key] = self._kept.pop(key, [])
         if len(self._kept) > _MOST_OPENINGS:
             del self._kept[next(iter(self._kept))]

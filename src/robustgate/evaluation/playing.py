@@ -1,0 +1,353 @@
+"""Plays one block under a condition, with all that its threat must measure or train first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from robustgate.config.defense import Defense
+from robustgate.core.errors import blame
+from robustgate.core.isolation import isolated
+from robustgate.core.noise import Noise
+from robustgate.core.pace import Pace
+from robustgate.envs.batch import EpisodeBatch
+from robustgate.envs.episode_stats import EpisodeStats
+from robustgate.envs.rest import rest_action
+from robustgate.envs.settings import SuccessRule
+from robustgate.evaluation.blocks import lanes_for
+from robustgate.evaluation.measurements import Measurements
+from robustgate.evaluation.records import CLEAN, RANDOM, Condition, EpisodeRecord
+from robustgate.evaluation.rollout import StandIn, Step, Threaten, Watcher, roll_out, roll_out_blind
+from robustgate.policy.action_units import extreme_actions, middle_action
+from robustgate.policy.controller import Controller, Timestep
+from robustgate.policy.player import Player
+from robustgate.policy.trees import map_tensors, tensors_of
+from robustgate.threats.base import Context, Feedback, Hooks, Prepared, Stored, Threat
+from robustgate.threats.openings import Openings
+from robustgate.threats.schedules import Schedule, Temporal, stakes
+from robustgate.threats.threatened import Threatened, require_applicable
+
+_SURVEYED_EPISODES = 16  # fixed, so that `episodes` does not change what `scale: std` means
+_AUDITED_EPISODES, _AUDITED_STATES, _AUDITED_PIXEL_STATES = 2, 64, 16
+
+
+class Playing(Measurements):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.prepared: dict[Condition, Prepared] = {}
+        self._states: dict[tuple[Defense, ...], Timestep] = {}
+        self._openings, self._pace = Openings(), Pace(0)
+
+    def watch(
+        self, condition: Condition, block: range, *watchers: Watcher, with_states: bool = False
+    ) -> list[EpisodeRecord]:
+        """Run one block now, whether or not it is stored."""
+        environment, seeds = self.loaded.environment, self.seeds(block)
+        threaten, stand_in = self.threatening(condition, block), None
+        left = self._pace.time_left("this look is judged")
+        self.announce(f"{condition.label}, episodes {block.start + 1} to {block.stop}{left}")
+        with isolated(seeds[0]):
+            handover = condition.handover[block.start : block.stop]
+            if condition.stand_in:
+                held = self._held_actions(condition.stand_in, seeds)
+                stand_in = StandIn(environment.actions, seeds, held, handover)
+            if stand_in and not (handover or condition.threat):
+                return roll_out_blind(environment, seeds, stand_in)
+            return roll_out(
+                environment,
+                self.controller(condition.defense),
+                seeds,
+                threaten,
+                watchers,
+                lanes=lanes_for(self.loaded, block),
+                with_states=with_states,
+                stand_in=stand_in,
+            )
+
+    def threatening(
+        self, condition: Condition, block: range, trainee: Hooks | None = None
+    ) -> Threaten | None:
+        """`trainee` takes the place of the threat's own hooks, while those are being trained."""
+        if (threat := condition.threat) is None:
+            return None
+        clean, controller = Condition(defense=condition.defense), self.controller(condition.defense)
+
+        @cache
+        def lengths() -> np.ndarray:
+            return np.array([record.steps for record in self._block(clean, block)])
+
+        @cache
+        def clean_stakes() -> list[np.ndarray]:
+            surveyed = self._survey(Stakes(controller, len(block)), block, clean)
+            return [np.array(episode, np.float32) for episode in surveyed]
+
+        def outer(build: Callable[[], Hooks]) -> Hooks:
+            if trainee or condition.runs_own_code:
+                return trainee or build()
+            setting = (condition.model_copy(update={"threat": None}), block)
+            return self._openings.recalling(build(), threat, setting, controller)
+
+        Schedule(threat.temporal, lengths, clean_stakes).prepare()
+        prepared = self.prepare(condition) if trainee is None else {}
+        if trainee and threat.attack.earlier:
+            prepared = {"deviations": list(self.deviations())}
+        context = self.context(condition, prepared)
+
+        def threaten(batch: EpisodeBatch, victim: Player, places: np.ndarray) -> Threatened:
+            schedule = Schedule(
+                threat.temporal,
+                lambda: lengths()[places],
+                lambda: [clean_stakes()[place] for place in places],
+            )
+            given = (batch, threat.attack, threat.budget, schedule, victim)
+            return Threatened(*given, context=context, outer=outer)
+
+        return threaten
+
+    def require_runnable(self, condition: Condition) -> None:
+        """Raise whatever can be found wrong with it before an episode runs."""
+        self.controller(condition.defense)
+        if condition.threat:
+            require_applicable(condition.threat.attack, self.context(condition, {}))
+
+    def _held_actions(self, stand_in: str, seeds: Sequence[int]) -> np.ndarray | None:
+        environment = self.loaded.environment
+        if stand_in == "random":
+            return None
+        if stand_in == "reckless":
+            return extreme_actions(environment.actions, Noise.from_seeds(seeds).fork("reckless"))
+        if stand_in == "habit":
+            played = np.concatenate([trace.actions for trace in self.fingerprint.canary[:2]])
+            choices, counts = np.unique(played, axis=0, return_counts=True)
+            return np.stack([choices[counts.argmax()]] * len(seeds))
+        rest = rest_action(environment)
+        return np.stack([middle_action(environment.actions) if rest is None else rest] * len(seeds))
+
+    def _block(self, condition: Condition, block: range, wait: bool = True) -> list[EpisodeRecord]:
+        def measure() -> list[dict[str, Any]]:
+            return [asdict(record) for record in self.watch(condition, block)]
+
+        stored = self.shared("episodes", block, measure, wait, condition)
+        return [EpisodeRecord(**fields) for fields in stored or ()]
+
+    def context(self, condition: Condition, prepared: Prepared) -> Context:
+        threat, known = condition.threat, self.controller(condition.defense, condition.ignores)
+        assert threat is not None
+        environment = self.loaded.environment
+        return Context(threat.budget, threat.objective, known, prepared, threat.goal, environment)
+
+    def fit(self, condition: Condition, prepared: Prepared) -> Prepared:
+        assert condition.threat is not None
+        if self._cluster:
+            return self._cluster.fitting(self, condition, prepared)()
+        context, lab = self.context(condition, prepared), RunnerLab(self, condition)
+        return condition.threat.attack.fit(context, lab)
+
+    def prepare(self, condition: Condition) -> Prepared:
+        if condition.threat and condition not in self.prepared:
+            context, lab = self.context(condition, {}), RunnerLab(self, condition)
+            self.prepared[condition] = condition.threat.attack.prepare(context, lab)
+        return self.prepared.get(condition, {})
+
+    def audit(self, condition: Condition) -> str | None:
+        """The threat's own sign of having been weak, if it finds one."""
+        assert condition.threat is not None
+        context = self.context(condition, self.prepare(condition))
+        return condition.threat.attack.audit(context, RunnerLab(self, condition))
+
+    def why_untrained(self, condition: Condition) -> str | None:
+        assert condition.threat is not None
+        return condition.threat.attack.why_untrained(
+            self.context(condition, self.prepare(condition))
+        )
+
+    def states(self, defense: tuple[Defense, ...]) -> Timestep:
+        if defense not in self._states:
+            has_pixels = self.loaded.environment.sensors.images
+            sample = StateSample(_AUDITED_PIXEL_STATES if has_pixels else _AUDITED_STATES)
+            self.watch(Condition(defense=defense), range(_AUDITED_EPISODES), sample)
+            self._states[defense] = sample.result()
+        return self._states[defense]
+
+    def deviations(self) -> list[float]:
+        """What `scale: std` stands for."""
+        return self._survey(Deviations(), range(_SURVEYED_EPISODES))
+
+    def _survey(self, watcher: Deviations | Stakes, block: range, clean: Condition = CLEAN) -> Any:
+        def measure() -> Any:
+            self.watch(clean, block, watcher)
+            return watcher.result()
+
+        return self.shared(type(watcher).__name__, block, measure, condition=clean)
+
+
+@dataclass(frozen=True)
+class RunnerLab:
+    """What a threat is lent, to measure and train with before it is judged."""
+
+    runner: Playing
+    condition: Condition
+
+    @property
+    def seed(self) -> int:
+        return self.runner.sampling.seed
+
+    @property
+    def success(self) -> SuccessRule:
+        return self.runner.loaded.environment.spec.success
+
+    @property
+    def largest_block(self) -> int:
+        return self.runner.site.largest_block
+
+    def announce(self, activity: str) -> None:
+        self.runner.announce(f"{self.condition.label}: {activity}")
+
+    def context(self, prepared: Prepared) -> Context:
+        return self.runner.context(self.condition, prepared)
+
+    def deviations(self) -> list[float]:
+        return self.runner.deviations()
+
+    def states(self) -> Timestep:
+        return self.runner.states(self.condition.defense)
+
+    def as_known(self) -> Self:
+        defense, ignores = self.condition.defense, self.condition.ignores
+        known = {"defense": defense[ignores:], "ignores": max(ignores - len(defense), 0)}
+        return replace(self, condition=self.condition.model_copy(update=known))
+
+    def _with_threat(self, **changes: object) -> Condition:
+        assert self.condition.threat is not None
+        threat = self.condition.threat.model_copy(update=changes)
+        return self.condition.model_copy(update={"threat": threat})
+
+    def once(self, name: str, measure: Callable[[], Stored], *, scheduled: bool = True) -> Stored:
+        condition = (
+            self.condition if scheduled else self._with_threat(temporal=Temporal(name="full"))
+        )
+
+        def in_isolation() -> Stored:
+            self.announce(name)
+            with isolated(0), blame("the victim crashed"):
+                return measure()
+
+        return self.runner.shared(name, range(0), in_isolation, condition=condition)
+
+    def fit(self, name: str, prepared: Prepared) -> Prepared:
+        return self.once(name, lambda: self.runner.fit(self.condition, prepared))
+
+    def _blocks(self, episodes: range) -> list[range]:
+        size = self.largest_block
+        return [episodes[first : first + size] for first in range(0, len(episodes), size)]
+
+    def play(
+        self,
+        episodes: range,
+        hooks: Hooks,
+        watch: Callable[[Feedback], object] = lambda _: None,
+        leaving: int = 0,
+    ) -> list[EpisodeStats]:
+        runner, played = self.runner, []
+        environment, controller = (
+            runner.loaded.environment,
+            runner.controller(self.condition.defense),
+        )
+
+        def tell(step: Step) -> None:
+            watch(Feedback(step.timestep.episodes, step.rewards, step.going, step.stats))
+
+        for block in self._blocks(episodes):
+            is_idle, seeds = type(hooks) is Hooks, runner.seeds(block)
+            threaten = None if is_idle else runner.threatening(self.condition, block, hooks)
+            with isolated(seeds[0]):
+                played += roll_out(
+                    environment, controller, seeds, threaten, [tell], leaving=leaving
+                )
+        return played
+
+    def play_at_random(self, episodes: range) -> list[EpisodeStats]:
+        quiet = self.runner.quietly()
+        return [stats for block in self._blocks(episodes) for stats in quiet.watch(RANDOM, block)]
+
+    def play_against(
+        self, episodes: range, rival: Threat, objective: str | None
+    ) -> list[EpisodeStats]:
+        condition = self._with_threat(attack=rival, objective=objective, goal=None)
+        quiet = self.runner.quietly()
+        return [x for block in self._blocks(episodes) for x in quiet.watch(condition, block)]
+
+
+class Deviations:
+    """The standard deviation of each feature over all steps, for `scale: std`."""
+
+    def __init__(self) -> None:
+        self._origin: np.ndarray | None = None
+        self._count, self._sum, self._squares = 0, np.zeros(1), np.zeros(1)
+
+    def __call__(self, step: Step) -> None:
+        rows = step.timestep.clean.double().cpu().numpy()
+        if self._origin is None:
+            self._origin = rows[0]  # sums about a real value do not cancel badly
+        offsets = rows - self._origin
+        self._count += len(rows)
+        self._sum = self._sum + offsets.sum(0)
+        self._squares = self._squares + (offsets**2).sum(0)
+
+    def result(self) -> list[float]:
+        variance = self._squares / self._count - (self._sum / self._count) ** 2
+        return np.sqrt(np.maximum(variance, 0)).tolist()
+
+
+class Stakes:
+    """How much the victim cares at each step of each episode, for `temporal: strategic`."""
+
+    def __init__(self, controller: Controller, episodes: int) -> None:
+        self._controller = controller
+        self._stakes: list[list[float]] = [[] for _ in range(episodes)]
+
+    def __call__(self, step: Step) -> None:
+        values = stakes(step.timestep, self._controller).tolist()
+        for episode, value in zip(step.timestep.episodes, values, strict=True):
+            self._stakes[episode].append(value)
+
+    def result(self) -> list[list[float]]:
+        return self._stakes
+
+
+class StateSample:
+    """A few states, evenly spread, in memory that does not grow with the rollout."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._stride = count, 1
+        self._timesteps: list[Timestep] = []
+
+    def __call__(self, step: Step) -> None:
+        if step.timestep.step % self._stride == 0:
+            self._timesteps.append(step.timestep)
+        if len(self._timesteps) > self._count:
+            self._timesteps, self._stride = self._timesteps[::2], 2 * self._stride
+
+    def result(self) -> Timestep:
+        """One batch. A buffer that is still filling has another shape, so its steps stay out."""
+        alike: dict[str, list[Timestep]] = {}
+        for timestep in self._timesteps:
+            shapes = [
+                tensor.shape[1:] for tensor in tensors_of((timestep.memory, timestep.clean_filters))
+            ]
+            alike.setdefault(str([len(timestep.clean_filters), *shapes]), []).append(timestep)
+        timesteps = max(reversed(alike.values()), key=len)
+        parts = [
+            (timestep.clean, timestep.memory, timestep.clean_filters) for timestep in timesteps
+        ]
+        clean, memory, clean_filters = map_tensors(lambda *tensors: torch.cat(tensors), *parts)
+        rows = np.arange(len(clean))
+        joined = Timestep(
+            0, rows, clean, memory, clean_filters, Noise.from_seeds(rows.tolist(), clean.device)
+        )
+        return joined.rows(np.unique(np.linspace(0, len(clean) - 1, self._count).astype(int)))

@@ -1,0 +1,350 @@
+"""A batch of episodes under a threat, which is itself a batch.
+
+It applies the threat's hooks on schedule, and keeps the evidence that the threat happened.
+"""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robustgate.core.errors import GateError
+from robustgate.core.noise import Noise
+from robustgate.envs.batch import EpisodeBatch
+from robustgate.envs.episode_stats import EpisodeStats
+from robustgate.envs.lens import Lens
+from robustgate.policy.choices import IMPOSSIBLE
+from robustgate.policy.controller import Controller, Memory, Timestep
+from robustgate.policy.player import Player, Turn
+from robustgate.policy.protocol import Decision
+from robustgate.policy.trees import take_rows
+from robustgate.threats.base import Context, Hooks, Threat
+from robustgate.threats.schedules import Schedule, Temporal
+
+_NEGLIGIBLE, _MAGNIFIED = 1e-4, 100.0
+_MOST_RECORDED = 256  # numbers in one draw. A bias on a picture has one for each pixel.
+
+Draws = dict[str, float | list[float]]
+"""What was drawn for one episode, under keys such as `push.direction`."""
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """One part of the threat, at one level."""
+
+    hooks: Hooks
+    part: int
+    """Its place among those under `after`. The outer threat comes last."""
+    episodes: np.ndarray
+    """For each episode, whether it has this level."""
+
+    def uses(self, *names: str) -> bool:
+        return any(getattr(type(self.hooks), name) is not getattr(Hooks, name) for name in names)
+
+
+@dataclass
+class _Progress:
+    """All that changes as the episodes go on."""
+
+    stages: list[_Stage]
+    twin: "_CleanTwin | None"
+    counts: Tensor
+    """By part and episode, the steps that were scheduled, changed, and without a gradient."""
+    began: np.ndarray
+    steps: int = 0
+    has_acted: bool = False
+    clean_filters: tuple[Any, ...] = ()
+    due: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+
+
+class Threatened:
+    def __init__(
+        self,
+        batch: EpisodeBatch,
+        threat: Threat,
+        levels: float | Sequence[float] | np.ndarray,
+        schedule: Schedule,
+        victim: Player | None = None,
+        *,
+        draws: Sequence[Mapping[str, Any]] | None = None,
+        context: Context | None = None,
+        outer: Callable[[Callable[[], Hooks]], Hooks] = lambda build: build(),
+    ) -> None:
+        """`levels` has a budget or severity for each episode, and 0 leaves that episode clean.
+
+        `draws` replaces what would be drawn for each episode. `context` has what an attacker knows
+        of its victim. `outer` may wrap or replace the hooks of the threat itself.
+        """
+        if victim is None:
+            require_no_victim(threat, schedule.temporal)
+        environment, cpu = batch.environment, torch.device("cpu")
+        unmanned = Controller(None, environment.sensors, environment.actions, cpu)
+        controller = victim.controller if victim else unmanned
+        seeds = [stats.seed for stats in batch.episode_stats]
+        self._batch, self._schedule, self._victim = batch, schedule, victim
+        self._noise, self._outer = Noise.from_seeds(seeds, controller.device), len(threat.earlier)
+        self.draws: list[Draws] = [{} for _ in seeds]
+        context = context or Context(0, None, controller)
+        context = replace(context, environment=environment, timetable=schedule.timetable)
+        levels = np.broadcast_to(np.asarray(levels, float), len(seeds))
+        parts = [(part, level, levels > 0) for part, level in threat.earlier]
+        parts += [(threat, level, levels == level) for level in np.unique(levels[levels > 0])]
+        self._shared: list[object] = [controller, context.controller, controller.sensors]
+        stages = []
+        for index, (part, level, episodes) in enumerate(parts):
+            own = self._with_draws(part, replace(context, budget=float(level)), episodes, draws)
+
+            def build(part: Threat = part, own: Context = own) -> Hooks:
+                return part.reset(own, self._noise)
+
+            hooks = build() if index < self._outer else outer(build)
+            stages.append(_Stage(hooks, min(index, self._outer), episodes))
+            self._shared.append(own)
+        shape = (self._outer + 1, len(seeds))
+        # On the victim's device, so that counting reads nothing back.
+        counts = torch.zeros(*shape, 3, dtype=torch.int64, device=controller.device)
+        twin = _CleanTwin(controller) if victim else None
+        self._now = _Progress(stages, twin, counts, np.full(shape, np.inf))
+        self._acts = any(stage.uses("action", "physics") for stage in stages)
+        self._remembers = any(stage.uses("remember") for stage in stages)
+
+    def _with_draws(
+        self,
+        part: Threat,
+        context: Context,
+        episodes: np.ndarray,
+        given: Sequence[Mapping[str, Any]] | None,
+    ) -> Context:
+        drawn = part.drawn(context, self._noise)
+        for name, values in drawn.items():
+            key = f"{part.short_name}.{name}"
+            for episode in np.flatnonzero(episodes):
+                if given and key in given[episode]:
+                    values[episode] = given[episode][key]
+                if values[episode].size <= _MOST_RECORDED:
+                    self.draws[episode][key] = values[episode].tolist()
+        return replace(context, draws=drawn)
+
+    def __len__(self) -> int:
+        return len(self._batch)
+
+    @property
+    def rows(self) -> list[int]:
+        return self._batch.rows
+
+    @property
+    def episode_stats(self) -> list[EpisodeStats]:
+        return self._batch.episode_stats
+
+    @property
+    def counts(self) -> np.ndarray:
+        """By part and episode, the steps that were scheduled, changed, and without a gradient."""
+        return self._now.counts.cpu().numpy()
+
+    def evidence(self) -> list[dict[str, Any]]:
+        """Return what the threat did in each episode, as the fields of its record."""
+        now, counts = self._now, self.counts
+        swayed = now.has_acted or bool(now.twin and now.twin.has_parted)
+        return [
+            {
+                "scheduled_steps": int(counts[-1, episode, 0]),
+                "changed_steps": int(counts[-1, episode, 1]),
+                "blind_steps": int(counts[-1, episode, 2]),
+                "changed_by_after": counts[:-1, episode, 1].tolist(),
+                "onset": int(onset) if np.isfinite(onset) else None,
+                "swayed": swayed,
+                "draws": self.draws[episode],
+            }
+            for episode, onset in enumerate(now.began.max(0))
+        ]
+
+    def save(self) -> object:
+        """Return the state between two steps, with the victim's memory and the threat's own."""
+        return self._batch.save(), self._victim and self._victim.save(), self._copied(self._now)
+
+    def restore(self, saved: object) -> None:
+        assert isinstance(saved, tuple)
+        batch, victim, progress = saved
+        self._batch.restore(batch)
+        if self._victim:
+            self._victim.restore(victim)
+        self._now = self._copied(progress)
+
+    def _copied(self, progress: _Progress) -> _Progress:
+        return copy.deepcopy(progress, {id(shared): shared for shared in self._shared})
+
+    def observe(self, reading: np.ndarray | None = None) -> Any:
+        """Return what the victim receives: a tensor on its device, or with no victim an array.
+
+        Rows that are not `reading` are neither rendered nor attacked.
+        """
+        now, victim = self._now, self._victim
+        rows = self._noise.tensor(self._batch.observe(None if self._remembers else reading))
+        episodes = np.array(self.rows)
+        memory = victim.memory if victim else Memory()
+        noise = self._noise.rows(episodes).fork(now.steps).fork("attacker")
+        self.timestep = timestep = Timestep(
+            now.steps, episodes, rows, memory, now.clean_filters, noise
+        )
+        now.due = self._schedule.due(timestep, victim and victim.controller)
+        if victim and reading is None:  # a filmed episode renders what its victim does not read
+            reading = victim.controller.reads(memory)
+        lenses: dict[int, Lens] = {}
+        self._spared: Tensor | None = None
+        # A picture is rendered before anything corrupts it.
+        for stage in sorted(now.stages, key=lambda stage: not stage.uses("lens")):
+            # The twin is spared the outer threat alone, which no other part may stand in for.
+            if stage.part == self._outer and self._spared is None:
+                self._spared = timestep.clean
+            is_due = now.due & stage.episodes[episodes]
+            if reading is not None and stage.uses("observation", "lens"):
+                is_due &= reading
+            delivered = self._perturbed(stage, timestep, np.flatnonzero(is_due), lenses)
+            stage.hooks.remember(timestep, delivered)
+            timestep = replace(timestep, clean=delivered)
+        self._received = timestep.clean
+        return self._received if victim else self._received.numpy()
+
+    def _perturbed(
+        self, stage: _Stage, timestep: Timestep, due: np.ndarray, lenses: dict[int, Lens]
+    ) -> Tensor:
+        if not len(due):
+            return timestep.clean
+        hooks, noise = stage.hooks, timestep.noise
+        targets = timestep if len(due) == len(timestep.episodes) else timestep.rows(due)
+        if not hooks.waits:
+            np.minimum.at(self._now.began[stage.part], targets.episodes, timestep.step)
+        if stage.uses("lens"):
+            episodes = targets.episodes.tolist()
+            lenses |= {place: hooks.lens(lenses.get(place, Lens()), place) for place in episodes}
+            pictures = self._batch.observe_through(due.tolist(), [lenses[x] for x in episodes])
+            perturbed = noise.tensor(pictures)
+        else:
+            perturbed = hooks.observation(targets)
+        changed = (perturbed != targets.clean).any(1)
+        blind = torch.zeros_like(changed) if hooks.blind is None else hooks.blind
+        seen = torch.stack([torch.ones_like(changed), changed, blind], 1).long()
+        self._now.counts[stage.part].index_add_(0, noise.tensor(targets.episodes), seen)
+        if targets is timestep:
+            return perturbed
+        return timestep.clean.index_copy(0, noise.tensor(due), perturbed)
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Act on the last observation. Return each reward, and whether each episode goes on."""
+        now, timestep, victim = self._now, self.timestep, self._victim
+        if victim and victim.last_turn and now.twin and self._spared is not None:
+            now.twin.follow(self._spared, self._received, victim.last_turn)
+        self._batch.intend(actions)
+        self.actions = self._actuated(actions) if self._acts else actions
+        """What the environment received."""
+        if victim:
+            filters = victim.controller.filter(timestep.clean, now.clean_filters, timestep.noise)
+            now.clean_filters = filters[1]
+        rewards, going = self._batch.step(self.actions)
+        now.steps += 1
+        if not going.all():
+            now.clean_filters = take_rows(now.clean_filters, np.flatnonzero(going))
+            if now.twin:
+                now.twin.keep(np.flatnonzero(going))
+        return rewards, going
+
+    def _actuated(self, decided: np.ndarray) -> np.ndarray:
+        """Return the actions that the environment gets, after any change to its physics."""
+        now, timestep, batch, actions = self._now, self.timestep, self._batch, decided
+        for stage in reversed(now.stages):  # two may have changed the same thing
+            left_out = np.flatnonzero(~now.due & stage.episodes[timestep.episodes])
+            if len(left_out):
+                stage.hooks.release(timestep, batch, left_out)
+        for stage in now.stages:
+            due = np.flatnonzero(now.due & stage.episodes[timestep.episodes])
+            intended, actions = actions, actions.copy()
+            if len(due):
+                targets = timestep if len(due) == len(actions) else timestep.rows(due)
+                actions[due] = _checked(stage.hooks.action(targets, intended[due]), intended[due])
+                is_moved = stage.hooks.physics(targets, batch, due)
+                changed = targets.episodes[_differing(actions, intended)[due] | is_moved]
+                now.counts[stage.part, timestep.noise.tensor(changed), 1] += 1
+                np.minimum.at(now.began[stage.part], changed, timestep.step)
+                if stage.part == self._outer and not now.has_acted:
+                    now.has_acted = bool(np.any(is_moved)) or _matters(actions[due], intended[due])
+            stage.hooks.recall(timestep, intended, actions)
+        if (is_changed := _differing(actions, decided)).any():  # a stale choice may be masked now
+            actions[is_changed] = batch.permitted(actions)[is_changed]
+        return actions
+
+
+def require_applicable(threat: Threat, context: Context) -> None:
+    """Raise whatever can be found wrong with a threat before an episode runs."""
+    noise = Noise.from_seeds([0], context.controller.device)
+    for part, budget in [*threat.earlier, (threat, context.budget)]:
+        part.reset(replace(context, budget=budget), noise)
+
+
+def require_no_victim(threat: Threat, temporal: Temporal) -> None:
+    """Refuse a threat that cannot act without a victim."""
+    needs = {
+        f"the attack {threat.short_name}": threat.adapts,
+        "`temporal: strategic`": temporal.name == "strategic",
+        "`scale: std`": getattr(threat, "scale", None) == "std",
+    }
+    for what, is_needed in needs.items():
+        if is_needed:
+            raise GateError(f"{what} needs a victim, and there is none here")
+
+
+def _checked(actions: np.ndarray, intended: np.ndarray) -> np.ndarray:
+    if np.shape(actions) != intended.shape or not np.isfinite(actions).all():
+        raise GateError(f"the threat's `action` must give finite actions of shape {intended.shape}")
+    return actions
+
+
+def _differing(actions: np.ndarray, intended: np.ndarray) -> np.ndarray:
+    return (actions != intended).reshape(len(actions), -1).any(1)
+
+
+def _matters(actions: np.ndarray, intended: np.ndarray) -> bool:
+    gap = np.abs(actions.astype(float) - intended).max()
+    return bool(gap > _NEGLIGIBLE * np.abs(intended).max())
+
+
+class _CleanTwin:
+    """The same controller, spared the threat. It runs only until the two first decide otherwise."""
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._memory: Memory | None = None
+        self.has_parted = False
+
+    def follow(self, clean: Tensor, received: Tensor, turn: Turn) -> None:
+        """`turn` is what the real controller made of what it `received`."""
+        if self.has_parted or (self._memory is None and received is clean):
+            return
+        controller = self._controller
+        own, self._memory = controller.step(clean, self._memory or turn.memory, turn.noise)
+        self.has_parted = _differ(own, turn.decision)
+        # A bare choice hides how close it came to changing, so the perturbation is magnified.
+        if controller.is_discrete and own.logits is None and not controller.filters:
+            magnified = controller.step(clean.lerp(received, _MAGNIFIED), turn.memory, turn.noise)
+            self.has_parted |= _differ(own, magnified[0])
+
+    def keep(self, rows: np.ndarray) -> None:
+        if not self.has_parted:
+            self._memory = take_rows(self._memory, rows)
+
+
+def _preferences(logits: Tensor) -> Tensor:
+    return (logits - logits.amax(-1, keepdim=True)).where(logits > IMPOSSIBLE / 2, 0)
+
+
+def _differ(first: Decision, second: Decision) -> bool:
+    pairs = [(first.action.float(), second.action.float())]
+    if first.mean is not None and second.mean is not None:
+        pairs.append((first.mean, second.mean))
+    if first.logits is not None and second.logits is not None:
+        pairs.append((_preferences(first.logits), _preferences(second.logits)))
+    gaps = [(one - other).abs().max() > _NEGLIGIBLE * one.abs().max() for one, other in pairs]
+    return bool(torch.stack(gaps).any())
