@@ -16,9 +16,8 @@ from robustgate.evaluation.records import Condition
 from robustgate.formats.sb3.normaliser import Normaliser
 from robustgate.policy.controller import Timestep
 from robustgate.policy.trees import prepare_modules
-from robustgate.threats.dense import DenseLoss, DenseNetwork
 from robustgate.threats.gradient import Fgsm
-from robustgate.threats.losses import loss_at
+from robustgate.threats.losses import DenseLoss, DenseNetwork, loss_at
 from tests.inside import runner_of
 from tests.project import ROOT
 from tests.toys import toy

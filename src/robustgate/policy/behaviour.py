@@ -37,6 +37,8 @@ def answers_digest(controller: Controller, rows: Tensor) -> str:
 
 @torch.no_grad()
 def _answers(controller: Controller, rows: Tensor) -> list[Tensor]:
+    if not controller.capabilities.is_seedable:
+        return []  # they would tell it apart from itself
     noise = Noise.from_seeds(range(len(rows)), controller.device)
     with blame("the victim crashed"):
         perceived = controller.perceive(rows.clone(), controller.initial_memory(len(rows)), noise)

@@ -1,5 +1,6 @@
 """A victim wired to an environment: flat observations in, checked actions out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -16,8 +17,11 @@ from robustgate.envs.settings import FrameStack
 from robustgate.policy.action_units import numbered
 from robustgate.policy.choices import is_discrete
 from robustgate.policy.planning import Planner
-from robustgate.policy.protocol import ActsInChunks, Decision, Recurrent
-from robustgate.policy.trees import map_tensors, take_rows
+from robustgate.policy.protocol import Capabilities, Decision
+from robustgate.policy.trees import differing_rows, map_tensors, take_rows
+
+_PROBE_SIZES = (1e-3, 3.0, -3.0)
+"""A defense may refuse a large change, and a victim that rounds may not notice a small one."""
 
 
 class Memory(NamedTuple):
@@ -68,7 +72,7 @@ class Timestep:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Controller:
     victim: Any
     sensors: Sensors
@@ -78,14 +82,16 @@ class Controller:
     planner: Planner | None = None
     filters: tuple[Filter, ...] = ()
     """The defenses, from the sensor to the victim."""
+    plan_length: int = 1
+    """The most actions that one reading decides. `inspect_controller` measures it."""
 
     @cached_property
+    def capabilities(self) -> Capabilities:
+        return Capabilities.of(self.victim)
+
+    @property
     def is_recurrent(self) -> bool:
-        return isinstance(self.victim, Recurrent)
-
-    @cached_property
-    def declares_reading(self) -> bool:
-        return isinstance(self.victim, ActsInChunks)
+        return self.capabilities.is_recurrent
 
     @property
     def is_discrete(self) -> bool:
@@ -93,12 +99,12 @@ class Controller:
 
     @property
     def has_gradients(self) -> bool:
-        return getattr(self.victim, "has_gradients", True)
+        return self.capabilities.has_gradients
 
     @property
     def can_act(self) -> bool:
         """A world model that cannot is still open to the ACPC screen, on a log."""
-        return self.planner is not None or hasattr(self.victim, "act")
+        return self.planner is not None or self.capabilities.has_policy
 
     def initial_memory(self, batch: int) -> Memory:
         state = self.victim.initial_state(batch) if self.is_recurrent else None
@@ -112,7 +118,7 @@ class Controller:
 
         A frame stack or a defense keeps a history, and so takes in every observation.
         """
-        if not self.declares_reading or self.frame_stack or self.filters:
+        if not self.capabilities.declares_reading or self.frame_stack or self.filters:
             return None
         return self.victim.reads_observation(memory.state).cpu().numpy()
 
@@ -123,6 +129,63 @@ class Controller:
         """
         decision, perceived = self.choose(self.perceive(rows, memory, noise), noise)
         return decision, self.commit(perceived, decision.action)
+
+    def probes(self, rows: Tensor, noise: Noise) -> Iterator[Tensor]:
+        """Yield other observations, to which a victim that reads would answer otherwise."""
+        sensors = self.sensors
+        change = noise.fork("probe").normal(sensors.size) * (1 + rows.abs())
+        change *= noise.tensor(sensors.is_sensed)
+        low, high = (
+            noise.tensor(sensors.low).minimum(rows),
+            noise.tensor(sensors.high).maximum(rows),
+        )
+        for size in _PROBE_SIZES:
+            yield (rows + size * change).clamp(low, high)
+
+    def responds(self, timestep: Timestep) -> np.ndarray:
+        """Return the rows whose observation can change an action, now or later.
+
+        Where `reads` cannot say, the controller is shown other observations. A row does not
+        respond if it decides as before until its memory holds no trace of them.
+        """
+        if (declared := self.reads(timestep.memory)) is not None:
+            return declared
+        if self.plan_length == 1:
+            return np.ones(len(timestep.clean), bool)
+        clean, noise = timestep.clean, timestep.noise.fork("responds").smoothed()
+        responds = np.zeros(len(clean), bool)
+        for probe in self.probes(clean, noise):
+            memory = other_memory = timestep.memory
+            for step in range(self.plan_length):
+                decision, memory = self.step(clean, memory, noise.fork(step))
+                shown = clean if step else probe
+                other, other_memory = self.step(shown, other_memory, noise.fork(step))
+                responds |= differing_rows(decision, other, len(clean))
+                remembers = differing_rows(memory, other_memory, len(clean))
+                if not (remembers & ~responds).any():
+                    break
+            responds |= remembers
+            if responds.all():
+                break
+        return responds
+
+    def plan(self, perceived: BeliefState, clean: Tensor, noise: Noise) -> Decision:
+        """Return all that a reading decides, with a step axis if that is more than one action.
+
+        A victim that does not give its plan is played on, and is shown `clean` at the later
+        steps. So is one whose frame stack or defense carries a reading into a later plan.
+        """
+        if self.plan_length == 1:
+            return self.decide(perceived.belief, noise)
+        is_carried = self.capabilities.declares_reading and self.reads(perceived.memory) is None
+        if self.capabilities.declares_plan and not is_carried:
+            return self.victim.plan_actions(perceived.belief, noise.fork("act"))
+        decisions = [self.decide(perceived.belief, noise)]
+        memory = self.commit(perceived, decisions[0].action)
+        for step in range(1, self.plan_length):
+            decision, memory = self.step(clean, memory, noise.fork("later").fork(step))
+            decisions.append(decision)
+        return map_tensors(lambda *steps: torch.stack(steps, 1), *decisions)
 
     def filter(
         self, rows: Tensor, states: tuple[object, ...], noise: Noise
@@ -159,8 +222,7 @@ class Controller:
         if self.frame_stack is None:
             observation = self.sensors.unflatten(rows)
         else:
-            blank = getattr(self.victim, "blank_frame", None)
-            frames = _stacked(rows, memory.frames, self.frame_stack, blank)
+            frames = _stacked(rows, memory.frames, self.frame_stack, self.capabilities.blank_frame)
             memory = memory._replace(frames=frames[:, 1:])
             layout = self.sensors.layout
             observation = layout.packed(frames) if layout else _joined(frames, self.sensors)
@@ -197,8 +259,7 @@ class Controller:
         actions = decision.action.detach().cpu()
         if self.is_discrete:
             choices = actions.numpy().astype(np.int64)
-            ignores_start = getattr(self.victim, "ignores_start", False)
-            return choices if ignores_start else numbered(choices, self.actions)
+            return choices if self.capabilities.ignores_start else numbered(choices, self.actions)
         # A copy, since an environment may write to its action.
         return actions.float().numpy().reshape(len(actions), *self.actions.shape or ()).copy()
 
@@ -221,7 +282,7 @@ def _joined(frames: Tensor, sensors: Sensors) -> Any:
         return torch.cat(seen, -1 if sensors.joined else sensors.parts[0].stacking_axis)
     return {
         part.key: seen[-1][part.key]
-        if part.is_mask
+        if not part.is_stacked
         else torch.cat([frame[part.key] for frame in seen], part.stacking_axis)
         for part in sensors.parts
     }

@@ -1,9 +1,9 @@
 """Tries a freshly loaded controller on two real observations, before any episode is scored."""
 
-import hashlib
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -13,17 +13,18 @@ from robustgate.core.errors import GateError, blame
 from robustgate.core.noise import Noise
 from robustgate.envs.batch import Environment, EpisodeBatch
 from robustgate.policy.choices import sizes_of
-from robustgate.policy.controller import Controller
+from robustgate.policy.controller import Controller, Memory
 from robustgate.policy.module_policy import ModulePolicy
 from robustgate.policy.protocol import Decision, HasPrior, HasValue, WorldModel
-from robustgate.policy.trees import map_tensors, tensors_of
+from robustgate.policy.trees import differing_rows, map_tensors, tensors_of
 
 _SEEDS = (0, 1)
+_STEPS_TO_SHOW_A_PLAN, _LONGEST_PLAN = 8, 256
 
 
 @torch.no_grad()
-def inspect_controller(controller: Controller, environment: Environment) -> tuple[Tensor, str]:
-    """Returns the observations that it used, and a digest of the answers to them."""
+def inspect_controller(controller: Controller, environment: Environment) -> tuple[Tensor, int]:
+    """Refuse a faulty victim, set `plan_length`, and return the observations used with it."""
     if not (controller.is_discrete or isinstance(controller.actions, spaces.Box)):
         raise GateError(
             f"actions must be Discrete, MultiDiscrete, MultiBinary or Box, not {controller.actions}"
@@ -31,16 +32,24 @@ def inspect_controller(controller: Controller, environment: Environment) -> tupl
     halves = [hasattr(controller.victim, name) for name in ("initial_state", "advance")]
     if any(halves) and not all(halves):
         raise GateError("a recurrent victim needs both `initial_state` and `advance`")
+    declared = controller.capabilities
+    if (declared.declares_reading or declared.declares_plan) and not declared.is_recurrent:
+        raise GateError(
+            "a victim with `reads_observation` or `plan_actions` keeps its plan in its state, so "
+            "it needs `initial_state` and `advance`"
+        )
     with EpisodeBatch(environment, _SEEDS) as batch:
         rows = torch.from_numpy(batch.observe()).to(controller.device)
         with blame(f"the victim cannot run on the observations of {environment.spec.id}"):
-            answers = _require_purity(controller, rows)
+            _require_purity(controller, rows)
             _require_fresh_answers(controller, rows)
             _require_logits_for_bits(controller, rows)
-    return rows, hashlib.sha256(repr([each.tolist() for each in answers]).encode()).hexdigest()
+            if declared.is_recurrent and declared.has_policy and not controller.planner:
+                controller.plan_length = _plan_length(controller, rows)
+    return rows, controller.plan_length
 
 
-def _require_purity(controller: Controller, rows: Tensor) -> list[Tensor]:
+def _require_purity(controller: Controller, rows: Tensor) -> None:
     """An attack calls the victim many times a step, which must leave no trace in it."""
     noise = Noise.from_seeds(_SEEDS, controller.device)
     memory = controller.initial_memory(len(rows))
@@ -61,12 +70,15 @@ def _require_purity(controller: Controller, rows: Tensor) -> list[Tensor]:
         return tensors_of(map_tensors(torch.clone, answer))
 
     first = outputs(rows)
+    if not controller.capabilities.is_seedable:
+        return
     outputs(rows.flip(0) * 0.5 + 0.1)
     beside_itself = outputs(rows[[0, 0]])
     if not all(map(torch.equal, first, outputs(rows))):
         raise GateError(
             "the victim gave two answers to one observation. Keep memory in its state "
-            "(`initial_state` and `advance`), and draw random numbers from `noise`."
+            "(`initial_state` and `advance`), and draw random numbers from `noise`. If they "
+            "come from a source that cannot be seeded, give the victim `is_seedable = False`."
         )
     pairs = zip(first, beside_itself, strict=True)
     if not all(torch.allclose(one[0], other[0], 1e-3, 1e-4) for one, other in pairs):
@@ -74,7 +86,107 @@ def _require_purity(controller: Controller, rows: Tensor) -> list[Tensor]:
             "the victim's answer depends on the other episodes in its batch. If it has batch "
             "normalisation, export it in evaluation mode."
         )
-    return first
+
+
+def _plan_length(controller: Controller, rows: Tensor) -> int:
+    observed = _observed_plan_length(controller, rows)
+    if not controller.capabilities.declares_plan:
+        return observed
+    noise = Noise.from_seeds(_SEEDS, controller.device)
+    belief = controller.perceive(rows, controller.initial_memory(len(rows)), noise).belief
+    decision, plan = controller.decide(belief, noise), controller.victim.plan_actions(belief, noise)
+
+    def shapes(given: Decision, first_axis: int) -> list[object]:
+        parts = vars(given).values()
+        return [None if part is None else (len(part), part.shape[first_axis:]) for part in parts]
+
+    if (
+        not isinstance(plan, Decision)
+        or plan.action.ndim < 2
+        or shapes(plan, 2) != shapes(decision, 1)
+    ):
+        raise GateError(
+            "`plan_actions` must return a robustgate.Decision with the same fields as that of "
+            "`act`, each with an axis for the plan's steps after the batch"
+        )
+    if (length := plan.action.shape[1]) < observed:
+        raise GateError(
+            f"the victim plays {observed} actions after one reading, and `plan_actions` gives "
+            f"{length}. It must give them all."
+        )
+    return length
+
+
+def _observed_plan_length(controller: Controller, rows: Tensor) -> int:
+    """Play the victim on these observations, and return the most actions that one decides.
+
+    A victim plays out a plan at a step where no probe changes its decision, and probes change
+    less of it than they did before. An ordinary recurrent victim takes in every observation alike.
+    """
+    noise = Noise.from_seeds(_SEEDS, controller.device).smoothed()
+    memory, longest, steps_read = controller.initial_memory(len(rows)), 1, 0
+    most_changed, lengths = np.zeros(len(rows), int), np.ones(len(rows), int)
+    for step in range(_LONGEST_PLAN):
+        reading, now = _declared_reading(controller, memory), noise.fork(step)
+        decision, after = controller.step(rows, memory, now)
+        decides, changed = np.zeros(len(rows), bool), np.zeros(len(rows), int)
+        for probe in controller.probes(rows, now):
+            other, other_after = controller.step(probe, memory, now)
+            decides |= differing_rows(decision, other, len(rows))
+            pairs = zip(_traces(decision, after), _traces(other, other_after), strict=False)
+            changed = np.maximum(changed, sum(differing_rows(*pair, len(rows)) for pair in pairs))
+            if not controller.capabilities.declares_plan:
+                longest = max(longest, _stored_plan_length(controller, after, other_after))
+            if decides.all():
+                break
+        is_held = ~decides & (changed < most_changed)
+        if reading is not None:
+            if controller.capabilities.is_seedable and ((decides | (changed > 0)) & ~reading).any():
+                raise GateError(
+                    f"`reads_observation` is false at step {step}, where the observation still "
+                    "changes the victim's action or state. It must be true wherever `observe` "
+                    "uses the observation."
+                )
+            is_held = ~reading
+        lengths = np.where(is_held, lengths + 1, 1)
+        longest, most_changed = max(longest, lengths.max()), np.maximum(most_changed, changed)
+        memory, steps_read = after, steps_read + (decides.any() and not is_held.any())
+        if steps_read == _STEPS_TO_SHOW_A_PLAN:
+            break
+    return int(longest)
+
+
+def _declared_reading(controller: Controller, memory: Memory) -> np.ndarray | None:
+    if controller.capabilities.declares_reading:
+        given = controller.victim.reads_observation(memory.state)
+        if not isinstance(given, Tensor) or (given.dtype, given.shape) != (
+            torch.bool,
+            (len(_SEEDS),),
+        ):
+            raise GateError("`reads_observation` must return a tensor with one bool an episode")
+    return controller.reads(memory)
+
+
+def _traces(decision: Decision, memory: Memory) -> list[Tensor]:
+    """Where a reading can show. A bare choice is left out, since it often stays the same."""
+    scores = [tensor for tensor in tensors_of(decision) if tensor.is_floating_point()]
+    return [*scores, *tensors_of(memory.state)]
+
+
+def _stored_plan_length(controller: Controller, memory: Memory, other: Memory) -> int:
+    """Find a plan that is revised at every step, as under temporal ensembling.
+
+    It is a sequence of continuous actions in the state, of which one reading changes several. In
+    a history of actions or observations, a reading changes only the newest.
+    """
+    longest = 1
+    for first, second in zip(tensors_of(memory.state), tensors_of(other.state), strict=False):
+        is_sequence = first.ndim > 2 and first.shape[-1:] == controller.actions.shape
+        if is_sequence and first.shape == second.shape and not controller.is_discrete:
+            changed = (first.nan_to_num() != second.nan_to_num()).any(-1).sum(-1)
+            if changed.max() > 1:
+                longest = max(longest, min(first.shape[-2], _LONGEST_PLAN))
+    return longest
 
 
 def _require_fresh_answers(controller: Controller, rows: Tensor) -> None:
@@ -96,8 +208,8 @@ def _require_logits_for_bits(controller: Controller, rows: Tensor) -> None:
         return
     noise, memory = Noise.from_seeds(_SEEDS, controller.device), controller.initial_memory(2)
     probes = (rows, 100 * rows + 1, -100 * rows - 1)
-    beliefs = [controller.perceive(each, memory, noise).belief for each in probes]
-    given = torch.cat([tensors_of(each)[0] for each in beliefs])
+    beliefs = [controller.perceive(probe, memory, noise).belief for probe in probes]
+    given = torch.cat([tensors_of(belief)[0] for belief in beliefs])
     one_a_bit = given[0].numel() == len(sizes_of(controller.actions))
     if one_a_bit and ((given >= 0) & (given <= 1)).all() and (given != given.round()).any():
         raise GateError(

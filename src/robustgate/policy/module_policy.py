@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from robustgate.core.errors import GateError
 from robustgate.core.noise import Noise
+from robustgate.envs.sensors import Texts
 from robustgate.policy.choices import best_of, is_discrete
 from robustgate.policy.protocol import Decision, Observation
 
@@ -40,7 +41,7 @@ class ModulePolicy(nn.Module):
             self.register_buffer("low", torch.tensor(low, dtype=torch.float32))
             self.register_buffer("high", torch.tensor(high, dtype=torch.float32))
         self.register_buffer("gain", None)
-        floats = [each.dtype for each in module.parameters() if each.is_floating_point()]
+        floats = [weight.dtype for weight in module.parameters() if weight.is_floating_point()]
         self.precision = floats[0] if floats else torch.float32
         self.has_gradients, self.ignores_start, self.channels_first = True, False, False
         self.pixel_scales: dict[str | None, float] = {}
@@ -57,11 +58,13 @@ class ModulePolicy(nn.Module):
         self.gain = torch.tensor(gain).float()
         self.register_buffer("offset", torch.tensor(self.actions.low - low * gain).float())
 
-    def _as_input(self, key: str | None, array: Tensor) -> Tensor:
+    def _as_input(self, key: str | None, array: Tensor | Texts) -> Any:
+        if isinstance(array, Texts):
+            return array
         if key in self.pixel_scales:
             array = array * self.pixel_scales[key]
-        if self.channels_first and array.ndim == 4:
-            array = array.permute(0, 3, 1, 2)
+        if self.channels_first and array.ndim >= 4:
+            array = array.movedim(-1, -3)
         if key in self.normalised_keys:
             array = self.normalisers[self.normalised_keys.index(key)](array)
         return array.to(self.precision)

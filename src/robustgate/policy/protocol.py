@@ -5,20 +5,21 @@ state into a *belief*: whatever the victim's other methods need, as tensors with
 their first axis, alone or in tuples, dicts or dataclasses. An attack calls `observe` many times
 on one state; only the rollout calls `advance`, once a step.
 
-Only `Victim` is required. Each further protocol that a victim meets opens more objectives.
+Only `Victim` is required. Each further protocol that a victim meets opens more objectives, and
+`Capabilities` lists all that a victim can declare about its step.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 from torch import Tensor
 from torch.distributions import Distribution
 
 from robustgate.core.noise import Noise
 
-Observation = Tensor | Mapping[str, Tensor]
-"""Float32, in the sensor's own units and axis order. Pixels are in [0, 1]."""
+Observation = Tensor | Mapping[str, Any]
+"""Float32, in the sensor's own units and axis order. Pixels are in [0, 1], and text is strings."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ class ActsInChunks(Protocol):
 
     def reads_observation(self, state: Any) -> Tensor:
         """Return one bool an episode: whether `observe` will use the observation in this state."""
+
+
+@runtime_checkable
+class HasPlan(Protocol):
+    def plan_actions(self, belief: Any, noise: Noise) -> Decision:
+        """Return all that this reading decides: a decision with a step axis after the batch."""
 
 
 @runtime_checkable
@@ -97,3 +104,33 @@ class HasReward(Protocol):
 
     def reward(self, belief: Any) -> Tensor:
         """The reward for the step that led to this belief."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a victim declares about its step, by the methods and attributes that it has."""
+
+    has_policy: bool
+    is_recurrent: bool
+    declares_reading: bool
+    declares_plan: bool
+    has_gradients: bool
+    is_seedable: bool
+    """Whether all its random numbers come from `noise`, so that its episodes repeat."""
+    blank_frame: Tensor | None
+    """The row that it reads as zeros, if it normalises single frames."""
+    ignores_start: bool
+    """Whether its discrete choices are sent as they are, without the action space's `start`."""
+
+    @classmethod
+    def of(cls, victim: object) -> Self:
+        return cls(
+            has_policy=hasattr(victim, "act"),
+            is_recurrent=isinstance(victim, Recurrent),
+            declares_reading=isinstance(victim, ActsInChunks),
+            declares_plan=isinstance(victim, HasPlan),
+            has_gradients=getattr(victim, "has_gradients", True),
+            is_seedable=getattr(victim, "is_seedable", True),
+            blank_frame=getattr(victim, "blank_frame", None),
+            ignores_start=getattr(victim, "ignores_start", False),
+        )

@@ -1,7 +1,9 @@
 """States, beliefs and observations are tensors, nested in tuples, lists, dicts or dataclasses."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,23 +13,31 @@ from torch.utils import _pytree
 
 from robustgate.core.devices import to_device
 from robustgate.core.errors import GateError
-from robustgate.envs.sensors import Sensors
+from robustgate.envs.sensors import Sensors, Texts
 from robustgate.policy.convolutions import speed_up_convolutions
 
 
-def map_tensors(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Apply `function` to each tensor of `tree`, with its counterparts in `others`."""
+def map_tensors(
+    function: Callable[..., Any], tree: Any, *others: Any, texts: Callable[..., Any] | None = None
+) -> Any:
+    """Apply `function` to each tensor of `tree`, with its counterparts in `others`.
+
+    A text observation goes to `texts` in the same way, or is kept as it is.
+    """
     if isinstance(tree, Tensor):
         return function(tree, *others)
+    if isinstance(tree, Texts):
+        return texts(tree, *others) if texts else tree
     if tree is None or isinstance(tree, int | float | str):
         return tree
+    mapped = partial(map_tensors, function, texts=texts)
     if isinstance(tree, Mapping):
-        return {key: map_tensors(function, tree[key], *(o[key] for o in others)) for key in tree}
+        return {key: mapped(tree[key], *(other[key] for other in others)) for key in tree}
     if isinstance(tree, tuple | list):
-        parts = [map_tensors(function, *group) for group in zip(tree, *others, strict=True)]
+        parts = [mapped(*group) for group in zip(tree, *others, strict=True)]
         return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        return dataclasses.replace(tree, **map_tensors(function, *map(vars, (tree, *others))))
+        return dataclasses.replace(tree, **mapped(*map(vars, (tree, *others))))
     raise GateError(
         "a state or belief must be made of tensors in tuples, lists, dicts or dataclasses, "
         f"and this holds a {type(tree).__name__}"
@@ -41,7 +51,29 @@ def tensors_of(tree: object) -> list[Tensor]:
 
 
 def take_rows(tree: object, rows: np.ndarray) -> Any:
-    return map_tensors(lambda tensor: tensor[to_device(rows, tensor.device)], tree)
+    return map_tensors(
+        lambda tensor: tensor[to_device(rows, tensor.device)],
+        tree,
+        texts=lambda texts: Texts(np.array(texts, object)[rows]),
+    )
+
+
+def join_rows(trees: Sequence[object]) -> Any:
+    """Return one tree with the rows of all these, in their order."""
+    return map_tensors(
+        lambda *tensors: torch.cat(tensors), *trees, texts=lambda *texts: Texts(chain(*texts))
+    )
+
+
+def differing_rows(tree: object, other: object, batch: int) -> np.ndarray:
+    """Return the rows in which any number of the two trees differs. NaN equals NaN."""
+    differs = np.zeros(batch, bool)
+    for first, second in zip_longest(tensors_of(tree), tensors_of(other)):
+        if first is None or second is None or first.shape != second.shape:
+            return np.ones(batch, bool)
+        unequal = (first != second) & ~(first.isnan() & second.isnan())
+        differs |= unequal[..., None].flatten(1).any(1).cpu().numpy()
+    return differs
 
 
 def _move_attributes(module: nn.Module, device: torch.device) -> None:
@@ -78,7 +110,11 @@ def checked_rows(output: object, rows: Tensor, sensors: Sensors, culprit: str) -
         return _checked(output, given, culprit)
     if not isinstance(output, dict) or output.keys() != given.keys():
         raise GateError(f"{culprit} must return a dict with the keys {', '.join(given)}")
-    return torch.cat([_checked(output[key], array, culprit) for key, array in given.items()], 1)
+    columns = [
+        rows[:, part.span] if part.is_text else _checked(output[part.key], given[part.key], culprit)
+        for part in sensors.parts
+    ]
+    return torch.cat(columns, 1)
 
 
 def _checked(output: object, given: Tensor, culprit: str) -> Tensor:

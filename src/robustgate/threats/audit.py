@@ -1,11 +1,9 @@
 """The signs of a weak greedy attack, on per-step losses: returns are too noisy for that."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
@@ -13,14 +11,10 @@ from torch import Tensor
 
 from robustgate.envs.sensors import Sensors
 from robustgate.policy.controller import Timestep
-from robustgate.threats.base import Context, Threat
+from robustgate.threats.base import Context
 from robustgate.threats.descent import Problem
-from robustgate.threats.losses import Problems, loss_at
+from robustgate.threats.losses import Optimiser, Problems, loss_at
 from robustgate.threats.objectives import OBJECTIVES, supported_objectives
-
-if TYPE_CHECKING:
-    from robustgate.threats.bounded import GreedyAttack
-
 
 _RIVAL_QUERIES, _MORE_STEPS = 40, 3
 _LEAST_AGAINST_RIVAL, _LEAST_AGAINST_MORE_STEPS, _LEAST_MOVED, _LEAST_SWAY = 0.65, 0.5, 0.1, 0.5
@@ -29,18 +23,37 @@ _UNLIMITED, _SHORT_EFFORT = 100.0, {"steps": 3, "queries": 6}
 _MOST_VECTOR_GROUPS, _CELLS_A_SIDE = 512, 3
 
 
+class Audited(Optimiser, Protocol):
+    """What the audit needs of a greedy attack, to build its rivals."""
+
+    name: str
+    uses_gradients: ClassVar[bool]
+    EFFORT: ClassVar[str | None]
+
+    def recast(self, name: str, **settings: object) -> Any: ...
+
+    def with_effort(self, amount: int, *, same_stride: bool = False) -> Self: ...
+
+    def model_copy(self, *, update: dict[str, Any]) -> Self: ...
+
+
 @torch.no_grad()
-def weakness(attack: GreedyAttack, context: Context, states: Timestep) -> str | None:
-    return next(_signs(attack, context, states), None)
+def weakness(attack: Audited, context: Context, states: Timestep) -> str | None:
+    """Return the first sign of weakness at those of the states that are read, if there is one."""
+    responds = context.controller.responds(states)
+    if not responds.any():
+        return "the victim reads its observation at none of the states that were sampled."
+    read = states if responds.all() else states.rows(np.flatnonzero(responds))
+    return next(_signs(attack, context, read), None)
 
 
-def _signs(attack: GreedyAttack, context: Context, states: Timestep) -> Iterator[str]:
+def _signs(attack: Audited, context: Context, states: Timestep) -> Iterator[str]:
     problems = Problems(attack, context)
     problem, noise = problems.at(states), states.noise.fork("audit")
     start, ball = problem.loss(states.clean), problem.ball
 
-    def rise(by: Threat) -> Tensor:
-        return cast("GreedyAttack", by).optimise(problem, noise).found.loss - start
+    def rise(by: Optimiser) -> Tensor:
+        return by.optimise(problem, noise).found.loss - start
 
     own, somewhere = rise(attack), ball.deliver(ball.sample(noise))
     estimated = step_by_differences(problem, somewhere if problem.flat_at_centre else ball.centre)
@@ -53,7 +66,7 @@ def _signs(attack: GreedyAttack, context: Context, states: Timestep) -> Iterator
     if not attack.uses_gradients or attack.is_own:
         with suppress(RuntimeError, TypeError):  # the victim may not run under autograd at all
             rivals["`pgd`"] = rise(attack.recast("pgd"))
-    share, best = min((_share(own, each, start), name) for name, each in rivals.items())
+    share, best = min((_share(own, rival, start), name) for name, rival in rivals.items())
     if share < (_LEAST_FOR_ONE_STEP if attack.name == "fgsm" else _LEAST_AGAINST_RIVAL):
         advice = (
             "Look for rounding, detach() or saturation that hides gradients, and try `pgd` "
@@ -69,7 +82,10 @@ def _signs(attack: GreedyAttack, context: Context, states: Timestep) -> Iterator
                 f"more {key} raise the loss a lot ({getattr(attack, key)} get {share:.0%} of what "
                 f"{_MORE_STEPS} times as many do). Raise `{key}`."
             )
-    if context.controller.can_act and _moved_when_unlimited(problems, states) < _LEAST_MOVED:
+    if (
+        context.controller.can_act
+        and _moved_when_unlimited(attack, problems, states) < _LEAST_MOVED
+    ):
         yield (
             "even an unlimited budget cannot change the action. Check that `mask` and `scale` "
             "leave free something that the victim reads, and that it reads its observation."
@@ -95,8 +111,8 @@ def _share(own: Tensor, rival: Tensor, start: Tensor) -> float:
     return float((own / best)[matters].nan_to_num(1).mean()) if matters.any() else 1.0
 
 
-def _moved_when_unlimited(problems: Problems, states: Timestep) -> float:
-    """The share of states whose action it changes."""
+def _moved_when_unlimited(attack: Audited, problems: Problems, states: Timestep) -> float:
+    """The share of states whose action or plan it changes."""
     limits, controller, problem = problems.limits, problems.context.controller, problems.at(states)
     reach = torch.where(limits.is_pixel, 1.0, _UNLIMITED * states.clean.abs().amax(0).clamp(min=1))
     free = replace(limits, norm="linf", radius=reach * (limits.radius > 0))
@@ -104,16 +120,20 @@ def _moved_when_unlimited(problems: Problems, states: Timestep) -> float:
         replace(problem, ball=free.around(states.clean)),
         states.noise.fork("unlimited"),
     )
-    short = problems.attack.model_copy(update={"norm": "linf", "restarts": 1})
+    short = attack.model_copy(update={"norm": "linf", "restarts": 1})
     short = short.with_effort(_SHORT_EFFORT.get(short.EFFORT or "", 0))
 
     def action(rows: Tensor) -> Tensor:
         perceived = controller.perceive(rows, states.memory, noise)
-        return controller.choose(perceived, noise)[0].action.float().reshape(len(rows), -1)
+        if controller.planner:
+            decision = controller.choose(perceived, noise)[0]
+        else:
+            decision = controller.plan(perceived, states.clean, noise)
+        return decision.action.float().reshape(len(rows), -1)
 
     clean = action(states.clean)
     # A defense may refuse a wild observation and still take a small lie, so both are tried.
-    points = [short.optimise(each, noise).found.point for each in (unlimited, problem)]
+    points = [short.optimise(task, noise).found.point for task in (unlimited, problem)]
     moved = [~torch.isclose(action(point), clean, 1e-3, 1e-6).all(1) for point in points]
     return float((moved[0] | moved[1]).float().mean())
 
@@ -124,12 +144,13 @@ def _groups(sensors: Sensors) -> Tensor:
     for part in sensors.parts:
         if part.is_image:
             planes = part.planes_of(groups)
-            channel, row, column = (torch.from_numpy(each) for each in np.indices(planes.shape[1:]))
+            channel, row, column = map(torch.from_numpy, np.indices(planes.shape[1:]))
             down, across = (
                 row * _CELLS_A_SIDE // planes.shape[2],
                 column * _CELLS_A_SIDE // planes.shape[3],
             )
             planes[:] = first + (channel * _CELLS_A_SIDE + down) * _CELLS_A_SIDE + across
+            groups[:, part.span] = part.flat(planes).clone()
         else:
             size = part.low.size
             groups[:, part.span] = (

@@ -1,25 +1,46 @@
-"""Joins an objective to a controller at one step, giving a loss on flat observations."""
+"""An attack's task at one step: its loss on flat observations, and the rows worth searching."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol, Self
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustgate.core.devices import cudnn_set
 from robustgate.core.gradients import through_rnns
+from robustgate.core.noise import Noise
+from robustgate.formats.sb3.normaliser import Normaliser
 from robustgate.policy.controller import Controller, Timestep
-from robustgate.threats.base import Context
-from robustgate.threats.dense import DenseLoss, DenseNetwork
-from robustgate.threats.descent import Loss, Problem
+from robustgate.threats.ball import Limits
+from robustgate.threats.base import Context, Hooks
+from robustgate.threats.descent import Descent, Loss, Problem
 from robustgate.threats.objectives import ObjectiveInputs, is_distance, loss_builder
 
-if TYPE_CHECKING:
-    from robustgate.threats.bounded import GreedyAttack
+Move = tuple[Tensor, Tensor | None]
+"""The observations to deliver, and those of them for which there was no gradient."""
+Array = np.ndarray
+"""One column an episode, so that sums over a few actions run along whole rows."""
+Backward = Callable[[Array], Array]
+Layer = Callable[[Array], tuple[Array, Backward]]
+
+_FAR_BELOW = np.float32(-1e30)
+
+
+class Optimiser(Protocol):
+    """What a step's task needs of a greedy attack."""
+
+    horizon: int
+    eot: int
+
+    @property
+    def is_own(self) -> bool: ...
+
+    def limits(self, context: Context) -> Limits: ...
+
+    def optimise(self, problem: Problem, noise: Noise) -> Descent: ...
 
 
 @dataclass(frozen=True)
@@ -67,31 +88,131 @@ def loss_at(
     noise = timestep.noise.fork("victim").smoothed()
     # Against the honest history, a lie that smoothing has let in is built on and not undone.
     clean_filters = timestep.memory._replace(filters=timestep.clean_filters)
-    count = draws if any(each.is_random for each in controller.filters) else 1
+    count = draws if any(defense.is_random for defense in controller.filters) else 1
     truths = [
         controller.perceive(timestep.clean, clean_filters, noise, noise.fork(n))
         for n in range(count)
     ]
     losses = [
-        loss_builder(objective)(ObjectiveInputs(controller, each, noise, horizon))
-        for each in truths
+        loss_builder(objective)(ObjectiveInputs(controller, truth, noise, horizon, timestep.clean))
+        for truth in truths
     ]
 
     def under(draw: int) -> StepLoss:
-        of_belief, filter_noise = losses[draw % count], noise.fork(draw)
+        loss, filter_noise = losses[draw % count], noise.fork(draw)
         return StepLoss(
-            lambda rows: of_belief(
-                controller.perceive(rows, timestep.memory, noise, filter_noise).belief
-            )
+            lambda rows: loss(controller.perceive(rows, timestep.memory, noise, filter_noise))
         )
 
     return under(0) if count == 1 else AveragedLoss(under, count)
 
 
+def _linear(module: nn.Linear) -> Layer:
+    weight, bias = module.weight.detach().numpy(), module.bias.detach().numpy()[:, None]
+    backward = weight.T.dot
+
+    def layer(inputs: Array) -> tuple[Array, Backward]:
+        outputs = weight.dot(inputs)
+        outputs += bias
+        return outputs, backward
+
+    return layer
+
+
+def _tanh(inputs: Array) -> tuple[Array, Backward]:
+    outputs = np.tanh(inputs)
+    return outputs, lambda gradient: gradient * (1 - outputs * outputs)
+
+
+def _relu(inputs: Array) -> tuple[Array, Backward]:
+    return np.maximum(inputs, 0), lambda gradient: gradient * (inputs > 0)
+
+
+def _normalising(module: Normaliser) -> Layer:
+    mean, deviation = module.mean.numpy()[:, None], module.deviation.numpy()[:, None]
+
+    def layer(inputs: Array) -> tuple[Array, Backward]:
+        scaled = (inputs - mean) / deviation
+        slope = ((np.abs(scaled) <= module.limit) / deviation).astype(np.float32)
+        return scaled.clip(-module.limit, module.limit).astype(np.float32), slope.__mul__
+
+    return layer
+
+
+_LAYERS: dict[type, Callable[..., Layer]] = {
+    nn.Linear: _linear,
+    nn.Tanh: lambda _: _tanh,
+    nn.ReLU: lambda _: _relu,
+    Normaliser: _normalising,
+}
+
+
+@dataclass(frozen=True)
+class DenseNetwork:
+    layers: Sequence[Layer]
+
+    @classmethod
+    def behind(cls, controller: Controller) -> Self | None:
+        """None unless the scores of the actions are nothing but such a network's output."""
+        modules = getattr(controller.victim, "_dense_layers", None)
+        is_bare = not (controller.filters or controller.frame_stack or controller.planner)
+        if not (modules and is_bare and controller.device.type == "cpu"):
+            return None
+        if not all(type(module) in _LAYERS for module in modules):
+            return None
+        return cls([_LAYERS[type(module)](module) for module in modules])
+
+    def scores(self, rows: Tensor) -> tuple[Array, list[Backward]]:
+        values, steps = rows.detach().numpy().T, []
+        for layer in self.layers:
+            values, backward = layer(values)
+            steps.append(backward)
+        return values, steps
+
+
+class DenseLoss:
+    """The discrete objectives on a small dense network, in numpy and with a written-out gradient.
+
+    On such a network, autograd's bookkeeping takes several times as long as the arithmetic.
+    `policy` and `critic` are both logsumexp(scores + a) - logsumexp(scores + b), the same function
+    as `objectives.py` builds. The action that is taken never comes from here.
+    """
+
+    @np.errstate(all="ignore")  # a NaN is for the rollout to report
+    def __init__(self, network: DenseNetwork, clean: Tensor, objective: str) -> None:
+        self._network, (scores, _) = network, network.scores(clean)
+        if objective == "policy":
+            chosen = np.arange(len(scores))[:, None] == scores.argmax(0)
+            self._offsets = np.stack([chosen, ~chosen]) * _FAR_BELOW
+        else:
+            log_regret = np.maximum(np.log(scores.max(0) - scores), _FAR_BELOW)
+            self._offsets = np.stack([log_regret, np.zeros_like(scores)])
+
+    def _head(self, scores: Array) -> tuple[Tensor, Array]:
+        shifted = scores + self._offsets
+        top = np.maximum.reduce(shifted, 1, keepdims=True)
+        weights = np.exp(shifted - top)
+        total = np.add.reduce(weights, 1, keepdims=True)
+        sums, chances = np.log(total) + top, weights / total
+        return torch.from_numpy(sums[0, 0] - sums[1, 0]), chances[0] - chances[1]
+
+    @np.errstate(all="ignore")
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self._head(self._network.scores(rows)[0])[0]
+
+    @np.errstate(all="ignore")
+    def with_gradient(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        scores, steps = self._network.scores(rows)
+        loss, gradient = self._head(scores)
+        for backward in reversed(steps):
+            gradient = backward(gradient)
+        return loss, torch.from_numpy(gradient.T.copy())
+
+
 class Problems:
     """One attack's task at each step."""
 
-    def __init__(self, attack: GreedyAttack, context: Context) -> None:
+    def __init__(self, attack: Optimiser, context: Context) -> None:
         self.attack, self.context, self.limits = attack, context, attack.limits(context)
         # A team's own attack may differentiate the loss itself, so it gets autograd's.
         applies = context.objective in ("policy", "critic") and not attack.is_own
@@ -108,3 +229,43 @@ class Problems:
         flat, ball = is_distance(objective, controller), self.limits.around(timestep.clean)
         two_sided = flat or (objective == "critic" and not controller.is_discrete)
         return Problem(loss, ball, flat, controller.sensors, two_sided, self.context.budget)
+
+
+class Readings:
+    """Confines a search to the rows that respond to their observation."""
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._was_blind: dict[int, bool] = {}
+
+    def search(self, timestep: Timestep, move: Callable[[Timestep], Move]) -> Move:
+        """Apply `move` to those rows, and leave the others clean.
+
+        A row that plays out a plan counts as blind if the attack on that plan was.
+        """
+        if self._controller.plan_length == 1:
+            return move(timestep)
+        rows, delivered = np.flatnonzero(self._controller.responds(timestep)), timestep.clean
+        if len(rows):
+            moved, blind = move(timestep.rows(rows))
+            delivered = delivered.index_copy(0, timestep.noise.tensor(rows), moved)
+            if blind is not None:
+                self._was_blind.update(zip(timestep.episodes[rows], blind.tolist(), strict=True))
+        was_blind = [self._was_blind.get(episode, False) for episode in timestep.episodes]
+        return delivered, timestep.noise.tensor(np.array(was_blind))
+
+
+class Optimising(Hooks):
+    """A greedy attack at work."""
+
+    def __init__(self, attack: Optimiser, context: Context) -> None:
+        self._attack, self._problems = attack, Problems(attack, context)
+        self._readings = Readings(context.controller)
+
+    def observation(self, timestep: Timestep) -> Tensor:
+        delivered, self.blind = self._readings.search(timestep, self._move)
+        return delivered
+
+    def _move(self, timestep: Timestep) -> Move:
+        result = self._attack.optimise(self._problems.at(timestep), timestep.noise.fork("search"))
+        return result.found.point, result.blind

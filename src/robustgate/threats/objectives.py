@@ -30,6 +30,8 @@ _FAR_BELOW = -1e30
 
 BeliefLoss = Callable[[Any], Tensor]
 """From a perturbed belief to one loss an episode."""
+ReadingLoss = Callable[[BeliefState], Tensor]
+"""The same from the belief and the memory beside it, which the later steps of a plan need."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class ObjectiveInputs:
     noise: Noise
     """The same draws for the clean and the perturbed belief."""
     horizon: int
+    observation: Tensor
+    """The clean one, as flat rows."""
 
     @property
     def victim(self) -> Any:
@@ -52,6 +56,9 @@ class ObjectiveInputs:
     def decide(self, belief: Any) -> Decision:
         return self.controller.decide(belief, self.noise)
 
+    def plan(self, perceived: BeliefState) -> Decision:
+        return self.controller.plan(perceived, self.observation, self.noise)
+
 
 def squared_distance(first: Tensor, second: Tensor) -> Tensor:
     return (first - second).square().reshape(len(first), -1).sum(1)
@@ -59,7 +66,7 @@ def squared_distance(first: Tensor, second: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Objective:
-    build: Callable[[ObjectiveInputs], BeliefLoss]
+    build: Callable[[ObjectiveInputs], ReadingLoss]
     supports: Callable[[Any], bool]
     needs: str
 
@@ -68,25 +75,25 @@ def _mean(decision: Decision) -> Tensor:
     return decision.action if decision.mean is None else decision.mean
 
 
-def _logits(inputs: ObjectiveInputs, belief: Any) -> Tensor:
+def _logits(inputs: ObjectiveInputs, decision: Decision) -> Tensor:
     """A victim that gives none can still be searched by `square`, on its choice alone."""
-    decision, choices = inputs.decide(belief), max(sizes_of(inputs.controller.actions))
+    choices = max(sizes_of(inputs.controller.actions))
     if decision.logits is None:
         return torch.nn.functional.one_hot(decision.action.long(), choices).float()
     return decision.logits
 
 
-def _policy(inputs: ObjectiveInputs) -> BeliefLoss:
-    chosen = inputs.decide(inputs.clean)
+def _policy(inputs: ObjectiveInputs) -> ReadingLoss:
+    chosen = inputs.plan(inputs.perceived)
     if not inputs.controller.is_discrete:
-        return lambda belief: squared_distance(_mean(inputs.decide(belief)), _mean(chosen))
+        return lambda perceived: squared_distance(_mean(inputs.plan(perceived)), _mean(chosen))
     index = chosen.action.long().unsqueeze(-1)
-    hide_chosen = torch.zeros_like(_logits(inputs, inputs.clean)).scatter_(-1, index, _FAR_BELOW)
+    hide_chosen = torch.zeros_like(_logits(inputs, chosen)).scatter_(-1, index, _FAR_BELOW)
 
-    def log_odds_against(belief: Any) -> Tensor:
+    def log_odds_against(perceived: BeliefState) -> Tensor:
         # Cross-entropy is the softplus of this, so both have the same maximiser and gradient
         # direction; but cross-entropy's gradient rounds to 0 for a confident policy.
-        logits = _logits(inputs, belief)
+        logits = _logits(inputs, inputs.plan(perceived))
         odds = (logits + hide_chosen).logsumexp(-1) - logits.gather(-1, index).squeeze(-1)
         return odds if odds.ndim == 1 else odds.clamp(min=IMPOSSIBLE / 2).flatten(1).sum(1)
 
@@ -111,9 +118,9 @@ def _critic(inputs: ObjectiveInputs) -> BeliefLoss:
     if not inputs.controller.is_discrete:
         return lambda belief: -q(_straight_through(inputs.decide(belief))).flatten()
     chosen = inputs.decide(inputs.clean)
-    choices = range(_logits(inputs, inputs.clean).shape[1])
+    choices = range(_logits(inputs, chosen).shape[1])
     values = [q(torch.full_like(chosen.action, choice)).flatten() for choice in choices]
-    return _regret(torch.stack(values, 1), lambda belief: _logits(inputs, belief))
+    return _regret(torch.stack(values, 1), lambda belief: _logits(inputs, inputs.decide(belief)))
 
 
 def _straight_through(decision: Decision) -> Tensor:
@@ -150,7 +157,7 @@ def _dynamics(inputs: ObjectiveInputs) -> BeliefLoss:
 def _intended_actions(inputs: ObjectiveInputs, noise: Noise) -> Iterator[Tensor]:
     """What the victim imagines that it will do, from the true belief."""
     belief, planner = inputs.clean, inputs.controller.planner
-    if planner and not hasattr(inputs.victim, "act"):
+    if planner and not inputs.controller.capabilities.has_policy:
         plan = planner.plan(belief, inputs.perceived.memory.plan, noise).actions
         for step in range(inputs.horizon):
             yield planner.units.to_environment(plan[:, min(step, plan.shape[1] - 1)])
@@ -198,6 +205,16 @@ def _own(name: str, inputs: ObjectiveInputs) -> BeliefLoss:
     return loss
 
 
+def _of_belief(
+    build: Callable[[ObjectiveInputs], BeliefLoss],
+) -> Callable[[ObjectiveInputs], ReadingLoss]:
+    def build_for_readings(inputs: ObjectiveInputs) -> ReadingLoss:
+        loss = build(inputs)
+        return lambda perceived: loss(perceived.belief)
+
+    return build_for_readings
+
+
 def _meets(*protocols: type) -> Callable[[object], bool]:
     return lambda victim: all(isinstance(victim, protocol) for protocol in protocols)
 
@@ -211,16 +228,20 @@ def _has_q(victim: object) -> bool:
 _WORLD_MODEL = "a world model's `latent` and `predict`"
 OBJECTIVES = {
     "policy": Objective(_policy, _meets(Victim), "a policy"),
-    "value": Objective(_value, _meets(HasValue), "a value head"),
-    "critic": Objective(_critic, _has_q, "a policy, and Q or a world model's reward and value"),
-    "latent": Objective(_latent, _meets(WorldModel), _WORLD_MODEL),
-    "dynamics": Objective(_dynamics, _meets(HasPrior), "a posterior and a prior"),
-    "rollout": Objective(_rollout, _meets(WorldModel), _WORLD_MODEL),
+    "value": Objective(_of_belief(_value), _meets(HasValue), "a value head"),
+    "critic": Objective(
+        _of_belief(_critic), _has_q, "a policy, and Q or a world model's reward and value"
+    ),
+    "latent": Objective(_of_belief(_latent), _meets(WorldModel), _WORLD_MODEL),
+    "dynamics": Objective(_of_belief(_dynamics), _meets(HasPrior), "a posterior and a prior"),
+    "rollout": Objective(_of_belief(_rollout), _meets(WorldModel), _WORLD_MODEL),
 }
 
 
-def loss_builder(objective: str) -> Callable[[ObjectiveInputs], BeliefLoss]:
-    return OBJECTIVES[objective].build if objective in OBJECTIVES else partial(_own, objective)
+def loss_builder(objective: str) -> Callable[[ObjectiveInputs], ReadingLoss]:
+    if objective in OBJECTIVES:
+        return OBJECTIVES[objective].build
+    return _of_belief(partial(_own, objective))
 
 
 def is_distance(objective: str, controller: Controller) -> bool:
@@ -234,15 +255,21 @@ def is_distance(objective: str, controller: Controller) -> bool:
 
 
 def supported_objectives(controller: Controller) -> list[str]:
-    names = [name for name, each in OBJECTIVES.items() if each.supports(controller.victim)]
+    names = [name for name, known in OBJECTIVES.items() if known.supports(controller.victim)]
     has_axes = controller.is_discrete and controller.actions.shape  # too many actions to rank
-    return [name for name in names if not (has_axes and name == "critic")]
+    is_one_action = not has_axes and controller.plan_length == 1
+    return [name for name in names if is_one_action or name != "critic"]
 
 
 def require_objective(objective: str, controller: Controller) -> None:
     supported = supported_objectives(controller)
     if objective not in OBJECTIVES:
         import_object(objective)
+    elif objective == "critic" and controller.plan_length > 1:
+        raise GateError(
+            f"the objective `critic` judges one action, and this victim plans "
+            f"{controller.plan_length} at a time. Use `objective: policy`, which aims at them all."
+        )
     elif objective not in supported:
         raise GateError(
             f"the objective `{objective}` needs {OBJECTIVES[objective].needs}, which this victim "

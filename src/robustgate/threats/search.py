@@ -54,6 +54,7 @@ def _start(rows: Tensor, part: Sensor, noise: Noise) -> None:
     if part.is_image:
         planes = part.planes_of(rows)
         planes[:] = noise.normal(planes.shape[1], 1, planes.shape[3])
+        rows[:, part.span] = part.flat(planes).clone()
     else:
         rows[:, part.span] = noise.normal(part.low.size)
 
@@ -84,3 +85,4 @@ def _redraw_square(rows: Tensor, part: Sensor, share: float, noise: Noise) -> No
     planes = part.planes_of(rows)
     inside = square_mask(planes, math.sqrt(share), noise)
     planes[:] = noise.normal(planes.shape[1], 1, 1).where(inside, planes)
+    rows[:, part.span] = part.flat(planes).clone()

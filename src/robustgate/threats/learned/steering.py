@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +11,9 @@ from torch.nn import functional
 from robustgate.core.noise import Noise
 from robustgate.policy.action_units import ActionUnits
 from robustgate.policy.choices import IMPOSSIBLE, sizes_of
-from robustgate.policy.controller import Controller, Timestep
-from robustgate.policy.trees import tensors_of
+from robustgate.policy.controller import BeliefState, Controller, Timestep
+from robustgate.policy.protocol import Decision
+from robustgate.policy.trees import map_tensors, tensors_of
 from robustgate.threats.audit import step_by_differences
 from robustgate.threats.ball import Limits
 from robustgate.threats.base import Context, Hooks
@@ -22,15 +22,11 @@ from robustgate.threats.descent import Problem
 from robustgate.threats.gradient import Pgd
 from robustgate.threats.learned.director import Director
 from robustgate.threats.learned.state import DISCOUNT, Training
-from robustgate.threats.losses import AveragedLoss, StepLoss
+from robustgate.threats.losses import AveragedLoss, Move, Readings, StepLoss
 from robustgate.threats.search import Square
 
 WIDEST, _LATENT_AXES, _CELLS, _EOT = 128, 8, 6, 4
 _UNCLIPPED_SHARE = 0.1  # a saturated action has no gradient of its own
-
-
-Move = tuple[Tensor, Tensor | None]
-"""The observations to deliver, and those of them for which there was no gradient."""
 
 
 def _one_step(problem: Problem, noise: Noise) -> Move:
@@ -69,37 +65,48 @@ def _folded(parts: Sequence[Tensor], width: int, like: Tensor) -> Tensor:
 
 class Steering:
     def __init__(self, limits: Limits, controller: Controller) -> None:
-        self._limits, self._controller = limits, controller
-        self._has_policy = hasattr(controller.victim, "act")
+        self._limits, self.controller = limits, controller
+        self._has_policy = controller.capabilities.has_policy
         self.choices = (
             sizes_of(controller.actions) * self._has_policy if controller.is_discrete else []
         )
         is_boxed = self._has_policy and not self.choices
         self._units = ActionUnits(controller.actions).to(controller.device) if is_boxed else None  # type: ignore[arg-type]
 
-    def _response(self, belief: Any, noise: Noise) -> Tensor:
-        """What an aim is about: scores of choices, an action, or for a bare planner its latent."""
-        controller = self._controller
+    def _response(self, perceived: BeliefState, clean: Tensor, noise: Noise) -> Tensor:
+        """Return what an aim is about: scores of choices, an action, or a bare planner's latent.
+
+        One aim serves all steps of a plan, so the response is their mean.
+        """
+        controller = self.controller
         if not self._has_policy:
-            latent = controller.victim.latent(belief).flatten(1)
+            latent = controller.victim.latent(perceived.belief).flatten(1)
             return _folded([latent], min(_LATENT_AXES, latent.shape[1]), latent)
-        decision = controller.decide(belief, noise)
+        plan = controller.plan(perceived, clean, noise)
+        if controller.plan_length == 1:
+            return self._of_decision(plan)
+        steps = self._of_decision(map_tensors(lambda tensor: tensor.flatten(0, 1), plan))
+        return steps.unflatten(0, (len(clean), -1)).mean(1)
+
+    def _of_decision(self, decision: Decision) -> Tensor:
+        count = len(decision.action)
         if self._units:
-            action = self._units.to_model(decision.action.reshape(len(noise), -1))
-            mean = None if decision.mean is None else decision.mean.reshape(len(noise), -1)
+            action = self._units.to_model(decision.action.reshape(count, -1))
+            mean = None if decision.mean is None else decision.mean.reshape(count, -1)
             fits = mean is not None and mean.shape == action.shape
             return action + _UNCLIPPED_SHARE * self._units.to_model(mean) if fits else action  # type: ignore[arg-type]
         scores = decision.logits
         if scores is None:
             scores = functional.one_hot(decision.action.long(), max(self.choices)).float()
-        return scores.reshape(len(noise), len(self.choices), -1)
+        return scores.reshape(count, len(self.choices), -1)
 
     def parts(self, timestep: Timestep) -> list[list[Tensor]]:
         """The vectors, the pictures, the victim's mind, its earlier frames and what it would do."""
-        controller, clean, memory = self._controller, timestep.clean, timestep.memory
+        controller, clean, memory = self.controller, timestep.clean, timestep.memory
         noise, sensors = timestep.noise.fork("victim").smoothed(), controller.sensors
-        belief = controller.perceive(clean, memory, noise).belief
-        victim, response = controller.victim, self._response(belief, noise)
+        perceived = controller.perceive(clean, memory, noise)
+        victim, belief = controller.victim, perceived.belief
+        response = self._response(perceived, clean, noise)
         if self.choices:
             response = (response - response.amax(-1, keepdim=True)).where(response > IMPOSSIBLE, 0)
 
@@ -109,7 +116,9 @@ class Steering:
             ]
 
         def vectors(rows: Tensor) -> list[Tensor]:
-            return [rows[:, part.span] for part in sensors.parts if not part.is_image]
+            return [
+                rows[:, part.span] for part in sensors.parts if not (part.is_image or part.is_text)
+            ]
 
         has_frames = memory.frames is not None and memory.frames.shape[1]
         earlier = memory.frames[:, -1] if has_frames else clean  # type: ignore[index]
@@ -131,7 +140,7 @@ class Steering:
         return torch.cat([*columns, time.expand(len(clean), 2)], 1).nan_to_num(0, 0, 0)
 
     def director(self, training: Training, seed: int = 0) -> Director:
-        features, device = sum(training.widths), self._controller.device
+        features, device = sum(training.widths), self.controller.device
         with torch.random.fork_rng(devices=[]):  # layers draw weights that are then replaced
             made = Director(features, training.axes, self.choices, Noise.from_seeds([seed]))
         return made.to(device)
@@ -141,11 +150,11 @@ class Steering:
         return clean.lerp(moved, factor).clamp(*wider.box(clean))
 
     def problem(self, timestep: Timestep, aims: Tensor) -> Problem:
-        controller, noise = self._controller, timestep.noise.fork("victim").smoothed()
+        controller, noise = self.controller, timestep.noise.fork("victim").smoothed()
 
         def progress(rows: Tensor, draw: int) -> Tensor:
             perceived = controller.perceive(rows, timestep.memory, noise, noise.fork(draw))
-            response = self._response(perceived.belief, noise)
+            response = self._response(perceived, timestep.clean, noise)
             if not self.choices:
                 return (response * aims).sum(1)
             wanted = aims[..., None]
@@ -156,7 +165,7 @@ class Steering:
         def under(draw: int) -> StepLoss:
             return StepLoss(lambda rows: progress(rows, draw))
 
-        is_random = any(each.is_random for each in controller.filters)
+        is_random = any(defense.is_random for defense in controller.filters)
         loss = AveragedLoss(under, _EOT) if is_random else under(0)
         return Problem(loss, self._limits.around(timestep.clean), False, controller.sensors)
 
@@ -167,14 +176,18 @@ class Directed(Hooks):
     def __init__(self, steering: Steering, director: Director, training: Training) -> None:
         self.steering, self.director, self.training = steering, director, training
         self.has_changed: Tensor | bool = False
+        self._readings = Readings(steering.controller)
 
     def aims(self, timestep: Timestep, features: Tensor) -> Tensor:
         return self.director.aim(features)
 
-    def observation(self, timestep: Timestep) -> Tensor:
+    def _move(self, timestep: Timestep) -> Move:
         aims = self.aims(timestep, self.steering.features(timestep, self.training))
         problem = self.steering.problem(timestep, aims)
-        moved, self.blind = MOVERS[self.training.mover](problem, timestep.noise.fork("search"))
+        return MOVERS[self.training.mover](problem, timestep.noise.fork("search"))
+
+    def observation(self, timestep: Timestep) -> Tensor:
+        moved, self.blind = self._readings.search(timestep, self._move)
         self.has_changed = (moved != timestep.clean).any() | self.has_changed
         return moved
 
