@@ -13,6 +13,7 @@ from robustgate.checks.base import CHECKS
 from robustgate.formats.reading import read_victim
 from robustgate.threats.base import THREATS
 from robustgate.tools.sweep.settings import read_sweep
+from tests.bodies import MASS, STEP, body
 from tests.project import ROOT
 from tests.threats.watching import watch
 from tests.toys import toy
@@ -119,7 +120,11 @@ def test_the_budget_is_enforced_on_a_teams_attack():
 
 def test_the_threat_and_the_check_of_the_architecture_page(monkeypatch):
     page = {}
+    monkeypatch.setitem(THREATS, "cargo", None)  # so that the page's own entry is undone
     exec("\n".join(blocks("docs/architecture.md", "python")), page)
+    loaded = watch(body(), "cargo", 2.0)
+    for record, speed in zip(loaded.records, loaded.steps[1].timestep.clean[:, 0], strict=True):
+        assert speed == pytest.approx(STEP / (MASS + 2 * record.draws["cargo.share"]), rel=1e-4)
     monkeypatch.setitem(THREATS, "drift", page["Drift"])
     monkeypatch.setitem(CHECKS, "early_end", page["EarlyEnd"])
     requirements = [

@@ -1,8 +1,20 @@
 """One module for each family of threats. Importing this package imports no torch."""
 
-from robustgate.threats import auto, bounded, camera, custom, gradient, learned, search, sensor
+from importlib import import_module
+from pkgutil import iter_modules
+
+from robustgate.threats import (
+    auto,
+    bounded,
+    camera,
+    custom,
+    faults,
+    gradient,
+    learned,
+    search,
+    sensor,
+)
 from robustgate.threats.base import OWN_KINDS, THREATS
-from robustgate.threats.faults import actions, own, physical, push, scene
 
 THREATS.update(
     noise=bounded.UniformNoise,
@@ -24,20 +36,9 @@ THREATS.update(
     dropout=sensor.Dropout,
     delay=sensor.Delay,
     frozen=sensor.Frozen,
-    push=push.Push,
-    payload=physical.Payload,
-    friction=physical.Friction,
-    slope=physical.Slope,
-    weak_motors=physical.WeakMotors,
-    latency=actions.Latency,
-    action_noise=actions.ActionNoise,
-    stuck_action=actions.StuckAction,
-    camera_shift=scene.CameraShift,
-    lighting=scene.Lighting,
 )
-OWN_KINDS.update(
-    attack=custom.OwnAttack,
-    corruption=custom.OwnCorruption,
-    fault=own.OwnFault,
-    action_fault=own.OwnActionFault,
-)
+OWN_KINDS.update(attack=custom.OwnAttack, corruption=custom.OwnCorruption)
+
+# Each module of faults registers its own.
+for _module in iter_modules(faults.__path__):
+    import_module(f"{faults.__name__}.{_module.name}")

@@ -11,7 +11,7 @@ from pydantic import model_validator
 
 from robustgate.config.base import KeyFault, Listed, Number, Positive
 from robustgate.envs.physics import Misfit
-from robustgate.threats.base import SHARE, Context, Hooks
+from robustgate.threats.base import SHARE, THREATS, Context, Hooks
 from robustgate.threats.faults.base import Fault, mechanics_of
 
 if TYPE_CHECKING:
@@ -176,3 +176,6 @@ class _Sticking(Hooks):
 
     def recall(self, timestep: Timestep, intended: np.ndarray, delivered: np.ndarray) -> None:
         self._last = _by_episode(timestep, delivered, self._episodes)
+
+
+THREATS.update(latency=Latency, action_noise=ActionNoise, stuck_action=StuckAction)

@@ -11,7 +11,7 @@ from pydantic import Field
 from robustgate.config.base import ImportPath, with_inline_kwargs
 from robustgate.core.errors import blame
 from robustgate.core.imports import import_object
-from robustgate.threats.base import Context, Draw, Hooks
+from robustgate.threats.base import OWN_KINDS, Context, Draw, Hooks
 from robustgate.threats.faults.base import Fault, Lasting
 from robustgate.threats.faults.physical import PhysicalFault
 
@@ -69,3 +69,6 @@ class _Acting(Hooks):
 
     def action(self, timestep: Timestep, actions: np.ndarray) -> np.ndarray:
         return self._change(actions, timestep.noise.fork(self._name))
+
+
+OWN_KINDS.update(fault=OwnFault, action_fault=OwnActionFault)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 from pydantic import BeforeValidator, StrictStr
 
 from robustgate.config.base import KeyFault, as_list
-from robustgate.threats.base import SHARE, Context, Draw, Hooks
+from robustgate.threats.base import SHARE, THREATS, Context, Draw, Hooks
 from robustgate.threats.faults.base import (
     Direction,
     Fault,
@@ -106,3 +106,6 @@ class WeakMotors(PhysicalFault):
         return Lasting(
             lambda mechanics, _: mechanics.scale_motors(motors, left, with_mocap=not self.joints)
         )
+
+
+THREATS.update(payload=Payload, friction=Friction, slope=Slope, weak_motors=WeakMotors)

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import StrictStr
 
 from robustgate.config.base import NonNegative, in_units
-from robustgate.threats.base import Context, Draw, Hooks
+from robustgate.threats.base import THREATS, Context, Draw, Hooks
 from robustgate.threats.faults.base import Direction, direction_draw, directions, mechanics_of
 from robustgate.threats.faults.physical import PhysicalFault
 
@@ -90,3 +90,6 @@ class _Pushing(Hooks):
             self._body, self._vectors[episodes[is_pushed]], self._context.budget
         )
         return is_pushed & (timestep.step <= last[episodes])
+
+
+THREATS.update(push=Push)

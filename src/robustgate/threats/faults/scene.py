@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 from robustgate.config.base import KeyFault
-from robustgate.threats.base import SHARE, Context, Draw, Hooks
+from robustgate.threats.base import SHARE, THREATS, Context, Draw, Hooks
 from robustgate.threats.faults.base import Fault
 
 if TYPE_CHECKING:
@@ -63,3 +63,6 @@ class Lighting(_SceneFault):
 
     def fitted(self, lens: Lens, severity: float, draw: float) -> Lens:
         return replace(lens, light=lens.light * (1 - severity if draw < 0 else 1 + severity))
+
+
+THREATS.update(camera_shift=CameraShift, lighting=Lighting)
