@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -115,3 +116,33 @@ def test_a_row_that_is_not_read_is_not_rendered_and_keeps_its_last_observation()
     assert draw.call_count == 1
     assert np.array_equal(mixed, [before[0], now[1]])
     assert (before != now).any(1).all()
+
+
+class Orders(gymnasium.Env):
+    """Pays 1 for the number that its instruction spells. That is also the episode's length."""
+
+    observation_space = spaces.Dict(
+        pixels=spaces.Dict(top=spaces.Box(0, 255, (2, 8, 8, 3), np.uint8)), task=spaces.Text(9)
+    )
+    action_space = spaces.Box(0, 9, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.number = self.left = int(self.np_random.integers(2, 7))
+        return self.look(), {}
+
+    def look(self):
+        frames = self.np_random.integers(0, 256, (2, 8, 8, 3), np.uint8)
+        return {"pixels": {"top": frames}, "task": f"say {self.number}"}
+
+    def step(self, action):
+        self.left -= 1
+        reward = (abs(action[0] - self.number) < 0.5) / self.number
+        return self.look(), reward, not self.left, False, {}
+
+
+def test_made_up_rows_get_a_text_that_the_task_really_gives():
+    environment = opened({"id": f"{__name__}:Orders"})
+    seen = environment.sensors.unflatten(environment.with_real_text(np.ones((2, 393))))
+    assert seen["task"] == [Orders().reset(seed=0)[0]["task"]] * 2
+    assert (seen["pixels.top"] == 1).all()

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any, Self
 
@@ -63,6 +64,16 @@ class Environment:
             return self
         vector = spaces.Box(-np.inf, np.inf, self.sensors.layout.sources.shape, np.float32)
         return replace(self, sensors=sensors_of(vector))
+
+    def with_real_text(self, rows: np.ndarray) -> np.ndarray:
+        """Give made-up rows an episode's first text, since a victim may know only its own."""
+        is_text = self.sensors.is_text
+        return np.where(is_text, self._first_row, rows) if is_text.any() else rows
+
+    @cached_property
+    def _first_row(self) -> np.ndarray:
+        with EpisodeBatch(self, [0]) as batch:
+            return batch.observe()[0]
 
     @property
     def actions(self) -> Space:

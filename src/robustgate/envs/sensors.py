@@ -177,6 +177,10 @@ class Sensors:
         return np.concatenate([np.full(part.low.size, part.is_image) for part in self.parts])
 
     @cached_property
+    def is_text(self) -> np.ndarray:
+        return np.concatenate([np.full(part.low.size, part.is_text) for part in self.parts])
+
+    @cached_property
     def is_sensed(self) -> np.ndarray:
         return np.concatenate(
             [np.full(part.low.size, not (part.is_mask or part.is_given)) for part in self.parts]

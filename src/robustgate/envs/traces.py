@@ -83,9 +83,7 @@ class Tracer:
     def __init__(self, sensors: Sensors, episodes: int) -> None:
         # By place within its own array, so that the order of a dict's keys does not count.
         self._weights = np.concatenate([np.linspace(1, 2, part.low.size) for part in sensors.parts])
-        for part in sensors.parts:
-            if part.is_text:  # its large codes would drown the readings, and the checksum has it
-                self._weights[part.span] = 0
+        self._weights[sensors.is_text] = 0  # its codes would drown the rest; the checksum has it
         self._is_pixel, self._checksums = sensors.is_pixel, [0] * episodes
         self._steps: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in range(episodes)]
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from robustgate.config.base import parse_number
-from robustgate.config.document import DataLoader, Document
+from robustgate.config.document import Document, InertLoader
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.robot.description import Description, range_end
 
@@ -38,8 +38,10 @@ class Deploy:
     files: tuple[Path, ...] = ()
 
 
-class _Loader(DataLoader):
+class _Loader(InertLoader):
     """Isaac Lab dumps slices and tuples with Python's tags. Only their contents are read."""
+
+    READS_OBJECTS = True
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = Counter(str(key.value) for key, _ in node.value)
@@ -48,16 +50,8 @@ class _Loader(DataLoader):
         return super().construct_mapping(node, deep)
 
 
-def _tagged(loader: _Loader, tag: str, node: yaml.Node) -> object:
-    if isinstance(node, yaml.SequenceNode):
-        items = loader.construct_sequence(node, deep=True)
-        return slice(*items) if tag.endswith(".slice") else items
-    return loader.construct_mapping(node) if isinstance(node, yaml.MappingNode) else tag
-
-
 # A value that was left blank is told apart from `null`, which an exporter writes on purpose.
 _Loader.add_constructor("tag:yaml.org,2002:null", lambda _, node: None if node.value else "")
-_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _tagged)
 
 
 def config_in(path: Path) -> Config | None:

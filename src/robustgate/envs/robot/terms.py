@@ -136,7 +136,9 @@ def layout_of(readers: Sequence[Reader], facts: Description) -> Layout:
         :, sources % ends[-1]
     ]
     sizes = ", ".join(
-        f"{x.term.key} {x.size}" + f" x {x.term.history}" * (x.term.history > 1) for x in readers
+        f"{reader.term.key} {reader.size}"
+        + (f" x {reader.term.history}" if reader.term.history > 1 else "")
+        for reader in readers
     )
     padding = facts.history_padding or "repeat"
     return Layout(frames, padding, sources, low, high, scale, f"{len(sources)} numbers ({sizes})")
