@@ -37,6 +37,7 @@ class Loaded(Hooks):
 
 
 class Load(Threat):
+    is_fault: ClassVar[bool] = True
     unit_name: ClassVar[str] = "kg"
     harm: str = "rising"
 
@@ -53,7 +54,10 @@ def load(monkeypatch):
 
 def read(victim=None, episodes=None, **keys):
     sampling = {"episodes": episodes or {"min": 32, "max": 128}, "worst_return": 0}
-    return thresholds_from(victim or toy(length=3), sampling | {"requirements": [LOAD | keys]})
+    requirement = LOAD | keys
+    if "attack" in keys:
+        del requirement["fault"]
+    return thresholds_from(victim or toy(length=3), sampling | {"requirements": [requirement]})
 
 
 def judged(harm="rising", **keys):
@@ -126,7 +130,7 @@ def test_a_level_whose_threat_did_nothing_is_not_shown():
 def test_a_level_that_fails_its_audit_is_not_shown():
     hiding = toy("tests.checks.test_audit:Planted", "Choose", {"fault": "detached encoder"})
     holds = {"check": "retention", "min": 0.5}
-    result = judged(victim=hiding, fault="fgsm", range=[0, 0.2], holds=holds, min=0.04)
+    result = judged(victim=hiding, attack="fgsm", range=[0, 0.2], holds=holds, min=0.04)
     assert (result.verdict, result.value) == ("unreliable", 0)
 
 
@@ -158,8 +162,8 @@ def test_an_error_at_any_level_is_red():
         ({"range": [10, 60], "min": 10}, False, [10, 20, 30, 40, 50, 60]),
         ({"fault": "delay", "range": [0, 3], "min": 1}, False, [1, 2, 3]),
         ({"fault": "dropout", "range": [0, 1], "min": 1}, False, [0.2, 0.4, 0.6, 0.8, 1]),
-        ({"fault": "pgd", "range": [0, "2/255"], "min": "1/255"}, True, [1 / 255, 2 / 255]),
-        ({"fault": "learned", "range": [0, 1], "min": 0.1}, False, [0.1, 0.5, 1]),
+        ({"attack": "pgd", "range": [0, "2/255"], "min": "1/255"}, True, [1 / 255, 2 / 255]),
+        ({"attack": "learned", "range": [0, 1], "min": 0.1}, False, [0.1, 0.5, 1]),
     ],
 )
 def test_where_the_levels_lie(keys, has_pixels, levels):
@@ -168,7 +172,7 @@ def test_where_the_levels_lie(keys, has_pixels, levels):
 
 def test_validate_counts_a_training_for_each_level_and_refuses_what_cannot_be_shown():
     learned = {"name": "learned", "train_steps": 10_000}
-    assert "30,000 steps" in describe_work(read(fault=learned, range=[0, 1], min=0.1))
+    assert "30,000 steps" in describe_work(read(attack=learned, range=[0, 1], min=0.1))
     with pytest.raises(GateError, match=r"violation_rate with `max: 0\.01` can never pass"):
         require_showable(read(holds=FAR | {"max": "1%"}, min=2))
 

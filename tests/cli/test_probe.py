@@ -5,10 +5,10 @@ import time
 import pytest
 import yaml
 
+from robustgate.api.estimate import probe
 from robustgate.api.session import Session
 from robustgate.api.thresholds import read_thresholds
 from robustgate.cli.main import main
-from robustgate.tools.probe import probe
 from tests.toys import Track, toy
 
 NAUC = {"check": "nauc", "attack": "fgsm", "objective": "policy", "budgets": [0.1, 0.2, 0.3]}

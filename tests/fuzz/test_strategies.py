@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import find, given, settings
 
+from robustgate import Gate, RequirementNotMet
 from robustgate.checks.plan import Adversary
 from robustgate.checks.ratios import Retention
 from robustgate.evaluation.records import CLEAN
@@ -59,6 +60,34 @@ def test_mixtures_stay_in_range_and_on_schedule(threat, temporal):
 @given(threat=MIXED, temporal=temporal_modes())
 def test_a_threat_survives_yaml_and_is_clean_at_budget_0(threat, temporal):
     data = {"check": "retention", **threat, "temporal": temporal}
+    data.pop("if_no_effect", None)
     requirement = Retention(**data)
     assert Retention(**yaml.safe_load(yaml.safe_dump(data, sort_keys=False))) == requirement
     assert Adversary(requirement.attack, "policy", requirement.temporal).at(0) == CLEAN
+
+
+def mildest(**envelope):
+    return find(threats(**envelope), lambda _: True, settings=SEEDED)
+
+
+@pytest.mark.parametrize(
+    ("victim", "envelope", "top"),
+    [
+        (toy(), {"faults": {"latency": {"max": 20, "step_ms": 20}}}, 20),
+        (SCREEN, {"attacks": "noise", "budget": "2/255"}, 2 / 255),
+    ],
+    ids=["latency", "pixels"],
+)
+def test_a_draw_that_rounds_to_nothing_is_judged_at_the_top_of_its_range(victim, envelope, top):
+    threat, gate = mildest(**envelope), Gate(victim, episodes=32, worst_return=0)
+    assert threat["budget"] < top / 2
+    drawn = gate.cvar(**threat).measure()
+    asked = gate.cvar(attack=threat["attack"], budget=top).measure()
+    assert (drawn.verdict, drawn.value, drawn.params) == (None, asked.value, asked.params)
+    assert "had no effect" in drawn.notes[-1]
+
+
+def test_a_range_that_rounds_to_nothing_at_its_top_stays_red():
+    threat = mildest(faults={"latency": {"max": 8, "step_ms": 20}})
+    with pytest.raises(RequirementNotMet, match="fault never happened"):
+        Gate(toy(), episodes=32, worst_return=0).retention(**threat).require(min=0.5)

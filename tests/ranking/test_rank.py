@@ -12,7 +12,7 @@ from PIL import Image
 from robustgate import Gate
 from robustgate.cli.main import main
 from robustgate.envs.batch import Environment
-from robustgate.tools.ranking.margins import Margin, is_clearly_behind
+from robustgate.tools.ranking.entrant import Margin, is_clearly_behind
 from tests import toys
 from tests.inside import session_of
 from tests.toys import toy

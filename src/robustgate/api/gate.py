@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partialmethod
 from os import PathLike
 from pathlib import Path
@@ -36,8 +37,13 @@ class Measurement:
 
     def _cases(self, *, bounded: bool, **bounds: float | None) -> list[Case]:
         data = self._settings | {key: each for key, each in bounds.items() if each is not None}
+        higher = data.pop("if_no_effect", None)
         with self._gate._working():
-            return expand(Document(data), data, bounded=bounded)
+            cases = expand(Document(data), data, bounded=bounded)
+            if not higher:
+                return cases
+            tops = expand(Document(data | higher), data | higher, bounded=bounded)
+        return [replace(case, if_no_effect=top) for case, top in zip(cases, tops, strict=True)]
 
     def require(self, **bounds: float) -> Result:
         """Raise unless the bounds are shown to hold: `min` or `max`, or those of the ACPC screen.

@@ -15,10 +15,10 @@ from pydantic import JsonValue
 
 from robustgate.api.illustration import illustration
 from robustgate.api.thresholds import Thresholds
-from robustgate.checks.base import Kept
+from robustgate.checks.base import ClosedLoop, Kept
 from robustgate.checks.baselines import own_functions
-from robustgate.checks.cases import Case
-from robustgate.checks.overrides import EnvOverride
+from robustgate.checks.cases import Case, EnvOverride
+from robustgate.checks.judge import Judged, judge
 from robustgate.core.devices import choose_device
 from robustgate.core.errors import GateError, at, located
 from robustgate.core.imports import import_object
@@ -208,6 +208,10 @@ class Session:
             # An error from before the victim had loaded names its own place.
             note = located(case.source if setup.provenance else "", error)
             return replace(result, notes=[note], provenance=setup.provenance)
+        if case.if_no_effect and finding.is_hollow and finding.verdict == Verdict.UNRELIABLE:
+            top = self.judge(case.if_no_effect, lent)
+            note = "the level that was drawn had no effect, so the top of its range was judged."
+            return replace(top, notes=[*top.notes, note])
         unjudged = requirement.threshold is None and finding.verdict == Verdict.INCONCLUSIVE
         cache = {"blocks": len(origins), "reused": sum(origins.values()), **setup.cache_advice()}
         return replace(
@@ -269,6 +273,9 @@ class _Setup:
         part = runner and undeclared(runner.loaded, runner.fingerprint)
         return {"undeclared": part} if part else {}
 
+    def judge(self, requirement: ClosedLoop) -> Judged:
+        return judge(requirement, self.runner())
+
     def runner_of(self, victim_file: Path) -> Runner:
         loaded = self._session._loaded_victim(*read_victim(victim_file))
         self._session._require_as_loaded()
@@ -294,7 +301,7 @@ class _Setup:
             return self._remarks, {}
         if self._session._is_stock_test:
             self._session._require_task_as_at_first(runner)
-        measured = getattr(self._requirement, "measured", self._requirement)
+        measured = self._requirement.main_part() or self._requirement
         return (*runner.notes, *self._remarks), {
             "fingerprint": runner.fingerprint.to_dict(),
             "own_functions": own_functions(measured.params()),

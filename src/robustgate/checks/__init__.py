@@ -3,9 +3,9 @@
 from robustgate.checks import defenses, rates, ratios, regression, returns, signal
 from robustgate.checks.base import CHECKS
 from robustgate.checks.breaking_point import BreakingPoint
-from robustgate.checks.fuzz.check import Fuzz
-from robustgate.checks.parity.check import Parity
-from robustgate.checks.screen.check import AcpcScreen
+from robustgate.checks.fuzz import Fuzz
+from robustgate.checks.parity import Parity
+from robustgate.checks.screen import AcpcScreen
 
 CHECKS.update(
     clean_return=returns.CleanReturn,

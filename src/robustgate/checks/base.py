@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Generic,
+    NamedTuple,
+    Protocol,
+    Self,
+    TypeVar,
+)
 
-from pydantic import JsonValue, model_validator
+from pydantic import JsonValue, StringConstraints, model_validator
 
-from robustgate.checks.details import Details
+from robustgate.checks.details import Details, EpisodeDetails
+from robustgate.checks.plan import Plan
 from robustgate.config.base import KeyFault, Number, Spec
 from robustgate.config.sampling import Sampling
 from robustgate.core.errors import unknown
 from robustgate.core.registry import Registry
 from robustgate.formats.base import ChatSpec, FormatSpec, VictimSpec
 from robustgate.stats.decision import Verdict
-from robustgate.threats.base import THREATS
+from robustgate.threats.base import THREATS, Threat
 
 if TYPE_CHECKING:
     import torch
 
     from robustgate.evaluation.runner import Runner
     from robustgate.evaluation.store import Store
+    from robustgate.policy.controller import Controller
     from robustgate.stats.intervals import Interval
 
 CASE_KEYS = ("name", "env")
 """Keys of every requirement, which belong to its case and which no check sees."""
+
+Reason = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None
+"""The team's words for why a pass means something, where the control experiments cannot tell."""
 
 Kept = TypeVar("Kept")
 Found = TypeVar("Found", bound=Details, covariant=True)
@@ -52,6 +68,9 @@ class Setup(Protocol):
 
     def runner(self, *, is_judged: bool = True) -> Runner:
         """The victim in its environment. If it `is_judged`, the result names its fingerprint."""
+
+    def judge(self, requirement: ClosedLoop) -> Finding[EpisodeDetails]:
+        """Follow a closed-loop check's plan on the victim's runner."""
 
     def runner_of(self, victim_file: Path) -> Runner:
         """Another victim, on the same seeds."""
@@ -86,6 +105,16 @@ class Finding(Generic[Found]):
     """The notes that a pass on this evidence must carry."""
 
 
+class Workload(NamedTuple):
+    """The most that a check can cost, as far as its YAML tells."""
+
+    conditions: int = 0
+    """Those under a threat."""
+    training_steps: int = 0
+    search_episodes: int = 0
+    """Episodes that are played once, however many the verdict needs."""
+
+
 class Requirement(Spec):
     """A subclass is a check, and its fields are its YAML keys. An instance is one case of it."""
 
@@ -108,7 +137,8 @@ class Requirement(Spec):
         owners = [name for name, each in THREATS.items() if key in each.model_fields]
         if owners and "attack" in cls.model_fields:
             name = "pgd" if "pgd" in owners else owners[0]
-            return f"belongs to the attack: write `attack: {{name: {name}, {key}: ...}}`"
+            noun = THREATS[name].noun()
+            return f"belongs to the {noun}: write `{noun}: {{name: {name}, {key}: ...}}`"
         return unknown("key", key, [*cls.model_fields, *CASE_KEYS])
 
     @property
@@ -144,18 +174,21 @@ class Requirement(Spec):
         """With no threshold, it only measures. A `GateError` becomes the verdict `error`."""
         raise NotImplementedError
 
-    @property
-    def strengths(self) -> list[float]:
-        """Its budgets above 0."""
+    def parts(self, has_pixels: bool = False) -> list[ClosedLoop]:
+        """Return the closed-loop checks that this one runs, for guards and estimates."""
         return []
 
-    def most_conditions(self) -> int:
-        """Under a threat, for `validate`, which has not seen the victim's objectives."""
-        return 0
+    def main_part(self) -> ClosedLoop | None:
+        """Return the one part that the verdict is about, if there is one."""
+        return None
 
-    def training_steps(self, has_pixels: bool) -> int:
-        """Of all its adversaries, for `validate`."""
-        return 0
+    def threats(self, has_pixels: bool = False) -> list[tuple[Threat, float]]:
+        """Return each threat that it applies, with each of its budgets."""
+        return [threat for part in self.parts(has_pixels) for threat in part.threats()]
+
+    def workload(self, has_pixels: bool) -> Workload:
+        loads = (part.workload(has_pixels) for part in self.parts(has_pixels))
+        return Workload(*map(sum, zip(*loads, strict=True)))
 
     def count_scenes(self) -> int | None:
         """For a check that takes a fixed sample in place of episodes."""
@@ -164,6 +197,43 @@ class Requirement(Spec):
     def rate_to_rule_out(self, threshold: float, sampling: Sampling) -> float | None:
         """The share of unseen bad episodes that would break the bound, where the YAML tells."""
         return None
+
+
+class ClosedLoop(Requirement):
+    """One figure of closed-loop episodes. A subclass supplies a plan, which the judge follows."""
+
+    DETAILS: ClassVar[type[Details]] = EpisodeDetails
+    IS_PAIRED: ClassVar[bool] = True
+    """Whether its readings have the `influence` that `no_regression` compares."""
+    TAKES_ENV: ClassVar[bool] = True
+
+    reason: Reason = None
+
+    def plan(self, controller: Controller) -> Plan:
+        raise NotImplementedError
+
+    def parts(self, has_pixels: bool = False) -> list[ClosedLoop]:
+        return [self]
+
+    def main_part(self) -> ClosedLoop:
+        return self
+
+    def threats(self, has_pixels: bool = False) -> list[tuple[Threat, float]]:
+        return []
+
+    def workload(self, has_pixels: bool) -> Workload:
+        return Workload()
+
+    def evaluate(self, setup: Setup) -> Finding[EpisodeDetails]:
+        return setup.judge(self)
+
+    def params(self) -> dict[str, Any]:
+        """The `reason` changes nothing that is measured, so a baseline need not share it."""
+        return {key: value for key, value in super().params().items() if key != "reason"}
+
+    def widest_change(self) -> float:
+        """That total collapse makes to the value, which a `no_regression` margin must be below."""
+        return math.inf
 
 
 CHECKS = Registry[type[Requirement]]("check")

@@ -7,12 +7,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
+from typing import Any, Protocol
 
-from robustgate.checks.closed_loop import Attacked, ClosedLoop
+from robustgate.checks.base import ClosedLoop
 from robustgate.checks.details import ByEpisode, EpisodeDetails
 from robustgate.checks.judge import measure
-from robustgate.core.errors import GateError, shown
+from robustgate.core.errors import GateError
 from robustgate.core.output import OWED
 from robustgate.core.secrets import hidden
 from robustgate.core.sources import definitions_digest
@@ -21,11 +21,6 @@ from robustgate.evaluation.fingerprint import Fingerprint
 from robustgate.evaluation.open_loop import play_again
 from robustgate.evaluation.runner import Runner
 from robustgate.threats.base import Threat
-from robustgate.threats.gradient import GradientAttack
-
-if TYPE_CHECKING:
-    from robustgate.checks.regression import NoRegression
-
 
 _NOT_THE_TASK = ("flatten", "frame_stack", "step_timeout", "action_masks", "deploy")
 _MEASURE_AGAIN = "Measure the released checkpoint again, or name its victim file as the `baseline`."
@@ -108,23 +103,13 @@ def _require_same_task(candidate: Runner, theirs: Fingerprint, name: str) -> Non
             )
 
 
-def _under(measured: ClosedLoop, **changes: object) -> ClosedLoop:
-    assert isinstance(measured, Attacked) and measured.attack is not None
-    return measured.model_copy(update={"attack": measured.attack.model_copy(update=changes)})
-
-
 def _attack_of(measured: ClosedLoop) -> Threat | None:
-    return measured.attack if isinstance(measured, Attacked) else None
+    return next((threat for threat, _ in measured.threats()), None)
 
 
-def _falls_back_on_square(attack: Threat | None, runner: Runner) -> TypeGuard[GradientAttack]:
-    return isinstance(attack, GradientAttack) and not runner.shipped.has_gradients
-
-
-def _has_gained_gradients(attack: Threat | None, runner: Runner) -> TypeGuard[GradientAttack]:
-    """Earlier releases gave no ONNX graph any, and their results must still serve."""
-    is_graph = runner.loaded.spec.format == "onnx"
-    return isinstance(attack, GradientAttack) and is_graph and runner.shipped.has_gradients
+def _under(measured: ClosedLoop, **changes: object) -> ClosedLoop:
+    attack = _attack_of(measured)
+    return measured.model_copy(update={"attack": attack and attack.model_copy(update=changes)})
 
 
 def _scale_of(attack: Threat | None) -> object:
@@ -142,8 +127,9 @@ class LiveBaseline:
         _require_same(_differences(_setting_of(candidate), _setting_of(runner)))
         _require_same_task(candidate, runner.fingerprint, "the baseline")
         attack = _attack_of(measured)
-        if _falls_back_on_square(attack, candidate):
-            measured = measured.model_copy(update={"attack": attack.recast("square")})
+        square = attack and attack.without_gradients()
+        if square and not candidate.shipped.has_gradients:
+            measured = measured.model_copy(update={"attack": square})
         if _scale_of(attack) == "std":
             measured = _under(measured, scale=_fitting(runner.deviations(), candidate))
         return cls(measured, runner)
@@ -175,27 +161,25 @@ class StoredBaseline:
     notes: tuple[str, ...]
 
     @classmethod
-    def among(
-        cls,
-        checks: list[dict[str, object]],
-        requirement: NoRegression,
-        candidate: Runner,
-        name: str,
+    def of(
+        cls, check: dict[str, Any], measured: ClosedLoop, candidate: Runner, file: str
     ) -> StoredBaseline:
-        measured, file = requirement.measured, shown(requirement.baseline)
-        check = _nearest(checks, requirement, candidate, name)
         details = EpisodeDetails.model_validate(check["details"])
         given, attack = check["provenance"], _attack_of(measured)
         if check["verdict"] != "pass":  # or a retry against the last run would turn green
             raise GateError(f"{check['id']} in {file} did not pass, so it is no baseline")
-        if _falls_back_on_square(attack, candidate) and not details.gradient_free:
+        square = attack and attack.without_gradients()
+        has_gradients = candidate.shipped.has_gradients
+        if square and not has_gradients and not details.gradient_free:
             raise GateError(
                 f"the candidate has no gradients, so it would face a weaker attack than {file} "
                 "did. Name the baseline's victim file, and both face `square`."
             )
         notes: tuple[str, ...] = ()
-        if details.gradient_free and _has_gained_gradients(attack, candidate):
-            measured = measured.model_copy(update={"attack": attack.recast("square")})
+        # Earlier releases gave no ONNX graph any gradients, and their results must still serve.
+        is_graph = candidate.loaded.spec.format == "onnx"
+        if square and details.gradient_free and has_gradients and is_graph:
+            measured = measured.model_copy(update={"attack": square})
             notes = (f"{OWED}{file} had no gradients, so both faced `square`. {_MEASURE_AGAIN}",)
         if "fingerprint" not in given:
             return cls(measured, details.by_episode, (*notes, *_without_fingerprint(attack, file)))
@@ -224,24 +208,28 @@ def _without_fingerprint(attack: Threat | None, file: str) -> tuple[str, ...]:
     """What release 0.1.0 stored."""
     if attack and any(_scale_of(each) for each, _ in attack.earlier):
         raise GateError(f"in {file}, `after` did not follow `scale`. {_MEASURE_AGAIN}")
-    scale = ", nor the deviations behind `scale: std`" * (_scale_of(attack) == "std")
+    scale = ", nor the deviations behind `scale: std`" if _scale_of(attack) == "std" else ""
     return (
         f"{file} has no fingerprint, so only its settings were compared: the code, data and "
         f"behaviour of its task could not be{scale}.",
     )
 
 
-def _nearest(
-    checks: list[dict[str, Any]], requirement: NoRegression, candidate: Runner, name: str
+def nearest(
+    checks: list[dict[str, Any]],
+    measured: ClosedLoop,
+    candidate: Runner,
+    file: str,
+    baseline_victim: str | None,
+    name: str,
 ) -> dict[str, Any]:
-    """The stored check that measured the same thing, on the most episodes."""
-    measured, file = requirement.measured, shown(requirement.baseline)
+    """Return the stored check that measured the same thing, on the most episodes."""
     usable = [each for each in checks if "by_episode" in each["details"]]
     usable = [each for each in usable if _measured(each)[0] == measured.check]
     victims = sorted({each["victim"] for each in usable})
-    victim = requirement.baseline_victim or (victims[0] if len(victims) == 1 else name)
+    victim = baseline_victim or (victims[0] if len(victims) == 1 else name)
     if victim not in victims:
-        others = f" It has one of {', '.join(victims)}: set `baseline_victim`." * bool(victims)
+        others = f" It has one of {', '.join(victims)}: set `baseline_victim`." if victims else ""
         raise GateError(f"{file} holds no {measured.check} result of {victim}.{others}")
 
     def differences(check: dict[str, Any]) -> list[str]:
@@ -256,9 +244,9 @@ def _nearest(
         has_other_files = files != candidate.loaded.hashes.get("env")
         return len(differences(check)), has_other_files, -check["episodes"]
 
-    nearest = min((each for each in usable if each["victim"] == victim), key=distance)
-    _require_same(differences(nearest))
-    return nearest
+    found = min((each for each in usable if each["victim"] == victim), key=distance)
+    _require_same(differences(found))
+    return found
 
 
 def _measured(check: dict[str, Any]) -> tuple[str, dict[str, object]]:

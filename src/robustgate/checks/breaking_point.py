@@ -8,34 +8,62 @@ whole error.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, SerializeAsAny, ValidationInfo
 
-from robustgate.checks.base import CASE_KEYS, Finding, Requirement, Setup
+from robustgate.checks.base import CASE_KEYS, ClosedLoop, Finding, Requirement, Setup
 from robustgate.checks.bracket import BracketDetails, Level
 from robustgate.checks.cases import ALIASES
 from robustgate.checks.closed_loop import AtOneBudget, Attacked, closed_loop_checks
 from robustgate.checks.details import Details
 from robustgate.checks.judge import Judged, judge, require_runnable
-from robustgate.checks.levels import rising, spread
 from robustgate.checks.wording import unit_of
 from robustgate.config.base import KeyFault, Listed, NonNegative, with_canonical_keys
 from robustgate.core.errors import GateError, at, unknown
 from robustgate.core.registry import canonical
 from robustgate.stats.decision import Verdict, episodes_needed
 from robustgate.stats.intervals import Interval
-from robustgate.threats.bounded import WORST, BoundedThreat, Objective
+from robustgate.threats.bounded import WORST, Objective
 from robustgate.threats.model import AnyThreat
 from robustgate.threats.schedules import Temporal
 
 if TYPE_CHECKING:
     from robustgate.evaluation.runner import Runner
 
+_PARTS, _PARTS_IF_COSTLY = 5, 2
+
+
+def rising(levels: Iterable[float | None]) -> list[float]:
+    return sorted(set(filter(None, levels)))
+
+
+def spread(
+    low: float,
+    high: float,
+    required: float | None,
+    rounded: Callable[[float], float],
+    *,
+    is_costly: bool,
+) -> list[float]:
+    """Evenly over a range, with both ends and the `required` level, and without 0.
+
+    No episode has a say, so the choice spends no error.
+    """
+    parts = _PARTS_IF_COSTLY if is_costly else _PARTS
+    step = (high - low) / parts
+    given = rising([low, required, high])
+    inner = [low + step * index for index in range(1, parts)]
+    inner = [x for x in inner if required is None or abs(x - required) > step / 4]
+    # Harm need not be monotone, so a pass should rest on more than the required level alone.
+    if required and not (low or is_costly or any(each < required for each in inner)):
+        inner.append(required / 2)
+    return rising([*given, *(level for level in map(rounded, inner) if low < level < high)])
+
+
 _THREAT_KEYS = ("attack", "objective", "temporal")
-_PIXEL_GRID = 255
 
 
 def _range(ends: tuple[float, ...], info: ValidationInfo) -> tuple[float, ...]:
@@ -110,20 +138,17 @@ class BreakingPoint(Requirement):
     @property
     def is_costly(self) -> bool:
         """Whether each level trains an adversary of its own."""
-        return self.attack.is_trained or self.attack.is_ensemble
+        return self.attack.training_steps(has_pixels=False) > 0
 
     def severities(self, has_pixels: bool) -> list[float]:
         """Above 0, in rising order."""
         if self.range is None:
             return rising([*(self.levels or ()), self.min])
-        attack, grid = self.attack, 1 if self.attack.has_whole_severity else None
-        if has_pixels and isinstance(attack, BoundedThreat) and attack.norm == "linf":
-            grid = None if attack.scale else _PIXEL_GRID
         low, high = self.range
-        levels = spread(low, high, self.min, grid=grid, is_costly=self.is_costly)
+        rounded = partial(self.attack.rounded, digits=6, has_pixels=has_pixels)
+        levels = spread(low, high, self.min, rounded, is_costly=self.is_costly)
         # A delay of an even number of steps may be harmless where an odd one is not.
-        step = 1 if attack.has_whole_severity else getattr(attack, "step_ms", None)
-        if not (step and self.min):
+        if not ((step := self.attack.severity_step) and self.min):
             return levels
         counts = range(math.ceil(low / step), int(self.min / step) + 1)
         return rising([*levels, *(float(count * step) for count in counts)])
@@ -132,15 +157,11 @@ class BreakingPoint(Requirement):
         threat = {"budget": severity} if severity else {"attack": None, "budget": None}
         return self.holds.model_copy(update=threat)
 
-    @property
-    def strengths(self) -> list[float]:
-        return self.severities(has_pixels=False)
+    def parts(self, has_pixels: bool = False) -> list[ClosedLoop]:
+        return [self.at_level(severity) for severity in self.severities(has_pixels)]
 
-    def most_conditions(self) -> int:
-        return len(self.strengths) * self.holds.most_conditions()
-
-    def training_steps(self, has_pixels: bool) -> int:
-        return len(self.severities(has_pixels)) * self.holds.training_steps(has_pixels)
+    def main_part(self) -> ClosedLoop | None:
+        return self.at_level(self.min) if self.min else None
 
     def id_parts(self) -> list[str]:
         return [self.holds.check, *self.holds.model_copy(update={"budget": None}).id_parts()]
@@ -153,12 +174,12 @@ class BreakingPoint(Requirement):
 
     def evaluate(self, setup: Setup) -> Finding[BracketDetails]:
         runner = setup.runner()
-        severities = self.severities(bool(runner.shipped.sensors.images))
-        for severity in severities:
-            require_runnable(self.at_level(severity), runner)
+        has_pixels = bool(runner.shipped.sensors.images)
+        for part in self.parts(has_pixels):
+            require_runnable(part, runner)
         # A ratio to the clean score has nothing to say of clean episodes.
-        has_clean = not type(self.holds).model_fields["attack"].is_required()
-        return _concluded(self, _climb(self, [0.0] * has_clean + severities, runner))
+        clean = [] if type(self.holds).model_fields["attack"].is_required() else [0.0]
+        return _concluded(self, _climb(self, clean + self.severities(has_pixels), runner))
 
 
 def _climb(check: BreakingPoint, severities: list[float], runner: Runner) -> dict[float, Judged]:

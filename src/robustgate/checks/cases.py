@@ -1,19 +1,96 @@
-"""Expands a requirement's lists into single cases."""
+"""From a requirement as it is written to single cases, each with any `env:` of its own."""
 
+import json
 import math
+import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product, zip_longest
-from typing import Any
+from typing import Any, Self
+
+from pydantic import create_model
 
 from robustgate.checks.base import CHECKS, Requirement, model_of
-from robustgate.checks.overrides import EnvOverride
-from robustgate.config.base import as_yaml_gives, is_import_path
+from robustgate.config.base import KeyFault, as_yaml_gives, with_canonical_keys
 from robustgate.config.document import Document, Location
 from robustgate.core.errors import unknown
+from robustgate.core.project import digest
 from robustgate.core.registry import canonical
+from robustgate.core.secrets import hidden
+from robustgate.envs.settings import AnyEnv, EnvOverrides
+from robustgate.formats.base import VictimSpec
 from robustgate.threats.base import Threat
+from robustgate.threats.model import of_kind, require_applicable
+
+_MERGED = ("kwargs", "pixels")
+"""The keys whose mappings are settings that stand alone. Any other value is one whole."""
+_LONGEST_LABEL = 40
+
+
+@dataclass(frozen=True, eq=False)
+class EnvOverride:
+    keys: Mapping[str, object]
+    """As they were written."""
+    document: Document
+    at: Location
+    """Of the requirement."""
+
+    @classmethod
+    def read(cls, document: Document, written: object, at: Location) -> Self:
+        if not isinstance(written, Mapping) or not written:
+            problem = f"expected the keys that differ from the victim's, not {written!r}"
+            raise document.fault((*at, "env"), f"env: {problem}")
+        with blaming(document, at, "env"):
+            return cls(with_canonical_keys(written), document, at)
+
+    def over(self, victim: VictimSpec) -> VictimSpec:
+        """Paths are relative to the requirement's file, and faults are blamed on its lines."""
+        merged = victim.env.model_dump(exclude_unset=True)
+        for key, value in self.keys.items():
+            merged[key] = _merged(merged.get(key), value) if key in _MERGED else value
+        # Until such a format has filled in the rest, the keys need not describe a whole task.
+        kind = EnvOverrides if isinstance(victim.env, EnvOverrides) else AnyEnv
+        checked = self.document.validate(create_model("Env", env=kind), {"env": merged}, self.at)
+        return victim.model_copy(update=dict(checked))
+
+    @property
+    def source(self) -> str:
+        return self.document.where((*self.at, "env"))
+
+    @property
+    def label(self) -> str:
+        """For a test's id, in characters that `-k` accepts."""
+        text = re.sub(
+            r"[^\w.-]+", "_", "_".join(["env", *_words(hidden(self.keys))]), flags=re.ASCII
+        )
+        if len(text) <= _LONGEST_LABEL:
+            return text
+        return (
+            f"{text[: _LONGEST_LABEL - 7]}_{digest(json.dumps([*_words(hidden(self.keys))]))[:6]}"
+        )
+
+
+def _merged(theirs: object, ours: object) -> object:
+    if not (isinstance(theirs, Mapping) and isinstance(ours, Mapping)):
+        return ours
+    return {**theirs, **{key: _merged(theirs.get(key), each) for key, each in ours.items()}}
+
+
+def _words(value: object) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            yield from [str(key)] * (key != "kwargs")
+            yield from _words(value[key])
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _words(each)
+    elif isinstance(value, float):
+        yield f"{value:g}"
+    else:  # an object's own text may hold its address, which differs between xdist's workers
+        yield type(value).__name__ if " at 0x" in str(value) else str(value)
+
 
 ALIASES = {
     "severity": "budget",
@@ -34,6 +111,8 @@ class Case:
     name: str = ""
     """The team's words for it. Only reports read them."""
     env: EnvOverride | None = None
+    if_no_effect: "Case | None" = None
+    """What is judged in its place, if a strategy drew a level that changes nothing."""
 
     def id_parts(self) -> list[str]:
         return self.requirement.id_parts() + ([self.env.label] if self.env else [])
@@ -66,14 +145,27 @@ def expand(
     for choice in product(*axes.values()):
         written = {**data, **dict(zip(axes, choice, strict=True))}
         requirement = document.validate(model, written, at)
-        if attack := getattr(getattr(requirement, "measured", requirement), "attack", None):
-            require_units(document, attack, written, requirement.SEVERITIES, at)
+        for threat, _ in requirement.threats():
+            require_units(document, threat, written, requirement.SEVERITIES, at)
         if bounded and requirement.threshold is None:
             raise document.fault(
                 at, f"{requirement.check} needs a bound: add `{requirement.BOUND}:`"
             )
         cases.setdefault(repr(requirement.params()), Case(requirement, document.where(at), env=env))
+    threats = [threat for case in cases.values() for threat, _ in case.requirement.threats()]
+    with blaming(document, at):
+        require_applicable(data, threats)
     return list(_named(list(cases.values()), name) if name else cases.values())
+
+
+@contextmanager
+def blaming(document: Document, at: Location, *keys: str) -> Iterator[None]:
+    """Give a `KeyFault` its file and line, where it is raised outside a model's validation."""
+    try:
+        yield
+    except KeyFault as fault:
+        path = (*keys, fault.key)
+        raise document.fault((*at, *path), f"{'.'.join(path)}: {fault}") from None
 
 
 def require_units(
@@ -123,10 +215,11 @@ def _as_we_spell_it(
         key = ALIASES.get(canonical(written), canonical(written))
         if key in spelt:
             raise document.fault(
-                (*at, written), f"{written}: `{key}` is given in two spellings; give one"
+                (*at, written), f"{written}: `{spellings[key]}` is given in two spellings; give one"
             )
         kind, value = canonical(written), as_yaml_gives(value)
-        spelt[key] = of_kind(kind, value) if kind in _KINDS else value
+        with blaming(document, at, kind):
+            spelt[key] = of_kind(kind, value) if kind in _KINDS else value
         spellings[key] = kind
         if line := document.lines.get((*at, kind)):
             lines[*at, key] = line
@@ -134,13 +227,3 @@ def _as_we_spell_it(
         spelt["check"] = canonical(str(spelt["check"]))
     all_lines = ChainMap(lines, document.lines)  # type: ignore[arg-type]
     return replace(document, lines=all_lines, spellings=spellings), spelt
-
-
-def of_kind(kind: str, value: object) -> object:
-    """An import path does not say by itself whether it is an attack, a corruption or a fault."""
-    if isinstance(value, list | tuple):
-        return [of_kind(kind, each) for each in value]
-    named = value if isinstance(value, Mapping) else {"name": value}
-    if kind == "fault" and canonical(named.get("kind")) == "action_fault":
-        return value
-    return {**named, "kind": kind} if is_import_path(str(named.get("name"))) else value

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, StringConstraints, model_validator
+from pydantic import AfterValidator, model_validator
 
-from robustgate.checks.base import CHECKS, Finding, Requirement, Setup
-from robustgate.checks.details import Details, EpisodeDetails
+from robustgate.checks.base import CHECKS, ClosedLoop, Workload
 from robustgate.checks.evidence import Evidence
-from robustgate.checks.judge import judge
-from robustgate.checks.plan import Adversary, Plan, Reading, Trial
+from robustgate.checks.plan import Adversary, Reading, Trial
 from robustgate.config.base import KeyFault, Listed, NonNegative, name_or_import_path
 from robustgate.config.defense import Defense
 from robustgate.evaluation.records import Condition
-from robustgate.threats.bounded import OBJECTIVES, WORST, Objective
+from robustgate.threats.base import Threat
+from robustgate.threats.bounded import WORST, Objective
 from robustgate.threats.goal import Goal
-from robustgate.threats.learned import default_steps
 from robustgate.threats.model import AnyThreat
 from robustgate.threats.schedules import Temporal
 
@@ -27,8 +24,6 @@ if TYPE_CHECKING:
     from robustgate.policy.controller import Controller
 
 Metric = Annotated[str, name_or_import_path("metric", ("return", "success"))]
-Reason = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None
-"""The team's words for why a pass means something, where the control experiments cannot tell."""
 
 
 def _curve(budgets: tuple[float, ...]) -> tuple[float, ...]:
@@ -38,29 +33,6 @@ def _curve(budgets: tuple[float, ...]) -> tuple[float, ...]:
 
 
 Curve = Annotated[tuple[NonNegative, ...], Listed, AfterValidator(_curve)]
-
-
-class ClosedLoop(Requirement):
-    DETAILS: ClassVar[type[Details]] = EpisodeDetails
-    IS_PAIRED: ClassVar[bool] = True
-    """Whether its readings have the `influence` that `no_regression` compares."""
-    TAKES_ENV: ClassVar[bool] = True
-
-    reason: Reason = None
-
-    def plan(self, controller: Controller) -> Plan:
-        raise NotImplementedError
-
-    def evaluate(self, setup: Setup) -> Finding[EpisodeDetails]:
-        return judge(self, setup.runner())
-
-    def params(self) -> dict[str, Any]:
-        """The `reason` changes nothing that is measured, so a baseline need not share it."""
-        return {key: value for key, value in super().params().items() if key != "reason"}
-
-    def widest_change(self) -> float:
-        """That total collapse makes to the value, which a `no_regression` margin must be below."""
-        return math.inf
 
 
 def closed_loop_checks() -> dict[str, type[ClosedLoop]]:
@@ -75,7 +47,8 @@ class Attacked(ClosedLoop):
     def id_parts(self) -> list[str]:
         if self.attack is None:
             return []
-        objective = [self.objective.rpartition(":")[2]] if self.attack.has_objective else []
+        aim = self.attack.aim(self.objective)
+        objective = [aim.rpartition(":")[2]] if aim else []
         return [self.attack.label, *objective, self.temporal.label]
 
     def params(self) -> dict[str, Any]:
@@ -85,7 +58,7 @@ class Attacked(ClosedLoop):
             return {"attack": None, **own}
         return {
             "attack": self.attack.name,
-            "objective": self.objective if self.attack.has_objective else None,
+            "objective": self.attack.aim(self.objective),
             "temporal": self.temporal.name,
             **own,
             **self.attack.settings(),
@@ -97,17 +70,20 @@ class Attacked(ClosedLoop):
         """What an adversary that plans is to lower. One is trained for each."""
         return (Goal(metric=getattr(self, "metric", "return")),)
 
-    def training_steps(self, has_pixels: bool) -> int:
-        if not self.attack or not (self.attack.is_trained or self.attack.is_ensemble):
-            return 0
-        steps = getattr(self.attack, "train_steps", None) or default_steps(has_pixels)
-        return len(self.strengths) * len(self.goals) * steps
+    @property
+    def strengths(self) -> list[float]:
+        """Its budgets above 0."""
+        raise NotImplementedError
 
-    def most_conditions(self) -> int:
-        if self.attack and self.attack.is_ensemble:
-            return len(self.strengths) * (len(OBJECTIVES) + 2)
-        is_worst = self.objective == WORST and self.attack and self.attack.has_objective
-        return len(self.strengths) * (len(OBJECTIVES) + 1 if is_worst else 1)
+    def threats(self, has_pixels: bool = False) -> list[tuple[Threat, float]]:
+        return [(self.attack, budget) for budget in self.strengths if self.attack]
+
+    def workload(self, has_pixels: bool) -> Workload:
+        if self.attack is None:
+            return Workload()
+        variants = self.attack.most_variants(self.objective)
+        steps = len(self.goals) * self.attack.training_steps(has_pixels)
+        return Workload(len(self.strengths) * variants, len(self.strengths) * steps)
 
     def adversaries(
         self, controller: Controller, defense: tuple[Defense, ...] = ()
@@ -115,8 +91,6 @@ class Attacked(ClosedLoop):
         """Everyone that it must hold against, with `defense` added to what ships."""
         if self.attack is None:
             return [Adversary(None, None, self.temporal, defense)]
-        # An attacker who knows of a defense is free to ignore it, which can be the stronger attack.
-        unaware = sorted({0, len(defense), len(defense) + len(controller.filters)})
         return [
             Adversary(
                 variant,
@@ -125,11 +99,11 @@ class Attacked(ClosedLoop):
                 defense,
                 ignores,
                 goal,
-                self.attack.is_ensemble,
+                self.attack.name_variant(variant, objective),
             )
             for variant, objective in self.attack.variants(self.objective, controller)
-            for ignores in (unaware if variant.adapts else [0])
-            for goal in (self.goals if variant.is_trained else self.goals[:1])
+            for ignores in variant.ignorable(len(defense), len(defense) + len(controller.filters))
+            for goal in variant.goals_among(self.goals)
         ]
 
 
@@ -142,9 +116,10 @@ class AtOneBudget(Attacked):
     def _attack_is_complete(self) -> Self:
         if self.attack is None:
             for key in sorted(self.model_fields_set & {"budget", "objective", "temporal"}):
-                raise KeyFault(key, "needs an `attack:`")
+                raise KeyFault(key, "needs an `attack:`, a `corruption:` or a `fault:`")
         elif not self.budget:
-            raise KeyFault("budget", "an attack needs a budget above 0")
+            noun, level = self.attack.noun(), self.attack.level_noun()
+            raise KeyFault("budget", f"the {noun} needs a {level} above 0")
         else:
             self.attack.require_budget("budget", self.budget)
         return self

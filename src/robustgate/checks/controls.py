@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from robustgate.checks.base import ClosedLoop
 from robustgate.checks.evidence import Evidence
 from robustgate.checks.plan import Obstacle, Plan, Reading, Trial
 from robustgate.core.errors import GateError, number
@@ -35,7 +36,6 @@ from robustgate.stats.decision import Verdict, decide
 from robustgate.stats.intervals import clear_sign
 
 if TYPE_CHECKING:
-    from robustgate.checks.closed_loop import ClosedLoop
     from robustgate.evaluation.runner import Runner
 
 _FEW = 8
@@ -257,9 +257,7 @@ class Controls:
         return RECKLESS.model_copy(update={"handover": tuple(steps[: self._episodes])})
 
     def _stronger(self) -> Condition | None:
-        """A fault can do what no action can, such as tip a robot whose motors are weak."""
-        threat = self._judged.threat
-        stronger = threat.magnified(10) if threat and threat.attack.is_fault else None
+        stronger = self._judged.threat and self._judged.threat.overpowering()
         return self._judged.model_copy(update={"threat": stronger}) if stronger else None
 
     def _settled_outcome(self) -> Obstacle | None:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 import numpy as np
 from pydantic import model_validator
 
-from robustgate.checks.closed_loop import Attacked, ClosedLoop, Curve, Metric
+from robustgate.checks.base import ClosedLoop, Workload
+from robustgate.checks.closed_loop import Attacked, Curve, Metric
 from robustgate.checks.details import Chart, Details, EpisodeDetails, Figure, Outcome, score_of
 from robustgate.checks.evidence import Evidence
 from robustgate.checks.plan import Adversary, Obstacle, Plan, Reading, Trial
@@ -140,9 +141,12 @@ def _read_recovery(bare: _Curves, defended: _Curves, evidence: Evidence) -> Read
         and clean.minus(1.0, form).mean(sample) > 1e-6 * _headroom(evidence).mean(sample)
     ]
     if not harmful:
+        threat = bare.attackers[0].attack
+        assert threat is not None
         reason = (
-            f"recovery has no value: the attack did no clear harm (clean {means['clean']:.4g}, "
-            f"attacked {means['attacked']:.4g}). Raise the budget, or require `retention` instead."
+            f"recovery has no value: the {threat.noun()} did no clear harm (clean "
+            f"{means['clean']:.4g}, under it {means['attacked']:.4g}). Raise the "
+            f"{threat.level_noun()}, or require `retention` instead."
         )
         return Reading(None, Obstacle(Verdict.ERROR, reason, final=False))
     grid = [
@@ -262,16 +266,15 @@ class Defended(Attacked):
     def strengths(self) -> list[float]:
         return list(filter(None, self.weights))
 
-    def most_conditions(self) -> int:
-        return 3 * super().most_conditions()
-
-    def training_steps(self, has_pixels: bool) -> int:
-        return 2 * super().training_steps(has_pixels)
+    def workload(self, has_pixels: bool) -> Workload:
+        """The attacker is bare, oblivious or adaptive, and the first two share their training."""
+        bare = super().workload(has_pixels)
+        return Workload(3 * bare.conditions, 2 * bare.training_steps)
 
     def curves(self, controller: Controller) -> tuple[_Curves, _Curves]:
         """Of the oblivious attackers, and of those together with the adaptive ones."""
         everyone = self.adversaries(controller, self.defense)
-        oblivious = [each for each in everyone if each.ignores or not each.adapts]
+        oblivious = [adversary for adversary in everyone if adversary.is_oblivious]
         return _Curves(oblivious, self.weights), _Curves(everyone, self.weights)
 
 
@@ -298,8 +301,7 @@ class AdaptiveGap(Defended):
 
     @model_validator(mode="after")
     def _attacker_can_adapt(self) -> Self:
-        if not self.attack.adapts:
-            raise KeyFault("attack", f"{self.attack.name} cannot adapt, so its gap is always 0")
+        self.attack.require_adaptive()
         return self
 
     def refuse(self, threshold: float) -> str | None:

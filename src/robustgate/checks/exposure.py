@@ -1,19 +1,24 @@
-"""Whether the attacks behind a pass really took place, and were strong."""
+"""Whether the threats behind a pass really took place, and were trained and strong."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from robustgate.checks.details import TrainingCurve
 from robustgate.checks.plan import Obstacle
-from robustgate.checks.training import is_trained
 from robustgate.core.errors import GateError
+from robustgate.core.output import OWED
 from robustgate.evaluation.records import CLEAN, Condition, EpisodeRecord, Records
 from robustgate.stats.decision import Verdict
-from robustgate.threats.base import Exposure, Threat
+from robustgate.threats.base import Exposure
+from robustgate.threats.goal import Goal
+from robustgate.threats.learned import default_steps
+from robustgate.threats.learned.state import Training
 from robustgate.threats.model import ThreatModel
 
 if TYPE_CHECKING:
@@ -62,10 +67,11 @@ def missing_attack(records: Records) -> Obstacle | None:
             continue
         attack, label, exposure = condition.threat.attack, condition.threat.label, _exposure(rows)
         unscheduled = (
-            f"the attack never happened: {label} picked no step, and the longest episode has "
-            f"{max(each.steps for each in rows)}. Move or widen the schedule."
+            f"the {attack.noun()} never happened: {label} picked no step, and the longest episode "
+            f"has {max(row.steps for row in rows)}. Move or widen the schedule."
         )
-        absent = attack.why_absent(label, exposure) or _absent_member(attack, label, rows)
+        earlier = [_exposure(rows, member) for member in range(len(attack.earlier))]
+        absent = condition.threat.why_absent(exposure, earlier)
         most = _MOST_LEFT_BY_CHANCE if condition.threat.temporal.is_drawn else _MOST_LEFT_ALONE
         if not absent and _spared(condition.threat, rows) > most * len(rows):
             absent = f"{left_alone({condition: rows})} Start it earlier, or widen its schedule."
@@ -81,20 +87,6 @@ def _exposure(rows: Sequence[EpisodeRecord], member: int | None = None) -> Expos
     changed = [x.changed_steps if member is None else x.changed_by_after[member] for x in rows]
     scheduled, blind = sum(x.scheduled_steps for x in rows), sum(x.blind_steps for x in rows)
     return Exposure(scheduled, sum(changed), blind)
-
-
-def _absent_member(attack: Threat, label: str, rows: Sequence[EpisodeRecord]) -> str | None:
-    for index, (member, _) in enumerate(attack.earlier):
-        part = f"{member.short_name}, under `after` of {label},"
-        exposure = _exposure(rows, index)
-        if member.is_corruption and not exposure.changed:
-            return (
-                f"a part of the attack never happened: {part} changed no observation. Its "
-                "severity may round to nothing."
-            )
-        if reason := member.why_absent(part, exposure):
-            return reason.replace("the attack", "a part of the attack", 1)
-    return None
 
 
 def hollow_threat(records: Records) -> Obstacle | None:
@@ -160,17 +152,16 @@ def weak_threat(records: Records, seen: Records, runner: Runner) -> Obstacle | N
 
 
 def failed_audit(conditions: Iterable[Condition], runner: Runner) -> Obstacle | None:
-    """Each attacker is audited at its largest budget, and one that is trained at every budget."""
-    threats = {each: each.threat.budget for each in conditions if each.threat}
-    for condition, budget in threats.items():
-        is_audited = budget == max(threats.values()) or is_trained(condition)
-        if is_audited and (sign := runner.audit(condition)):
+    threats = {condition: condition.threat for condition in conditions if condition.threat}
+    largest = max((threat.budget for threat in threats.values()), default=0)
+    for condition, threat in threats.items():
+        if threat.is_audited(largest) and (sign := runner.audit(condition)):
             return Obstacle(Verdict.UNRELIABLE, f"{condition.label} failed its audit: {sign}")
     return None
 
 
 def untrained(conditions: Iterable[Condition], runner: Runner) -> Obstacle | None:
-    for condition in filter(is_trained, conditions):
+    for condition in with_goals(conditions):
         if sign := runner.why_untrained(condition):
             return Obstacle(Verdict.UNRELIABLE, f"{condition.label} is untrained: {sign}")
     return None
@@ -202,5 +193,44 @@ def worst_episode(
         "index": index,
         "block": [block.start, block.stop],
         "condition": condition.model_dump(),
-        **({"prepared": runner.prepare(condition)} if is_trained(condition) else {}),
+        **({"prepared": runner.prepare(condition)} if with_goals([condition]) else {}),
     }
+
+
+def with_goals(conditions: Iterable[Condition]) -> list[Condition]:
+    """Return the conditions for which an adversary is trained to lower a score."""
+    return [x for x in dict.fromkeys(conditions) if x.threat and x.threat.goal]
+
+
+def training_curves(conditions: Iterable[Condition], runner: Runner) -> list[TrainingCurve]:
+    curves = []
+    for condition in with_goals(conditions):
+        training = Training.model_validate(runner.prepare(condition))
+        goal = (condition.threat and condition.threat.goal) or Goal()
+        curves.append(
+            TrainingCurve(
+                adversary=condition.label,
+                score=training.goal,
+                clean=fmean(goal.counted(training.clean)),
+                steps=[point.steps for point in training.curve],
+                scores=[point.mean for point in training.curve],
+                kept=training.best.steps,
+                mover=training.mover,
+                stopped=training.stopped,
+            )
+        )
+    return curves
+
+
+def short_training(conditions: Iterable[Condition], runner: Runner) -> str:
+    """A note, since no audit can show that an adversary has nothing left to find."""
+    if not (attacks := [x.threat.attack for x in with_goals(conditions) if x.threat]):
+        return ""
+    has_pixels = bool(runner.shipped.sensors.images)
+    fewest = min(attack.training_steps(has_pixels) for attack in attacks)
+    if fewest >= (default := default_steps(has_pixels)):
+        return ""
+    return (
+        f"{OWED}its adversary trained for {fewest:,} steps. The default of {default:,} may find "
+        "more."
+    )

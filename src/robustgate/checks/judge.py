@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from robustgate.checks import caveats, repeats
-from robustgate.checks.base import Finding
+from robustgate.checks import caveats
+from robustgate.checks.base import ClosedLoop, Finding
 from robustgate.checks.controls import Controls
 from robustgate.checks.details import ByEpisode, ByObjective, EpisodeDetails
 from robustgate.checks.evidence import Evidence
@@ -17,25 +17,56 @@ from robustgate.checks.exposure import (
     failed_audit,
     hollow_threat,
     missing_attack,
+    short_training,
+    training_curves,
     weak_threat,
+    with_goals,
     worst_episode,
 )
 from robustgate.checks.plan import Obstacle, Plan, Reading, Trial
-from robustgate.checks.training import is_trained, short_training, training_curves
 from robustgate.config.base import is_import_path
 from robustgate.core.imports import import_object
 from robustgate.envs.outcomes import require_breakable
 from robustgate.evaluation.records import CLEAN, RANDOM, Condition, Records
 from robustgate.stats.decision import Verdict, decide, episodes_needed, error_per_look
 from robustgate.stats.intervals import Interval
-from robustgate.threats.gradient import GradientAttack
 
 if TYPE_CHECKING:
-    from robustgate.checks.closed_loop import ClosedLoop
     from robustgate.evaluation.runner import Runner
 
 
 Judged = Finding[EpisodeDetails]
+
+
+class Look(NamedTuple):
+    """One of the episode counts at which a verdict is tried."""
+
+    episodes: int
+    error: float
+    """The chance that one bound at this look is wrong. All looks share the file's error."""
+    is_last: bool
+
+
+def take_looks(
+    counts: Sequence[int],
+    confidence: float,
+    threshold: float | None,
+    attempt: Callable[[Look], tuple[Judged, bool]],
+    gives_up: Callable[[Judged], bool] | None = None,
+) -> Judged:
+    """Call `attempt` at each count, until it says that its finding settles the check.
+
+    With no threshold, this measures once, on the largest number of episodes. `gives_up` may end it
+    at any look that is inconclusive, which can only forgo a verdict.
+    """
+    counts = counts[-1:] if threshold is None else counts
+    error = error_per_look(confidence, len(counts))
+    for episodes in counts:
+        finding, is_settled = attempt(Look(episodes, error, episodes == counts[-1]))
+        is_open = finding.verdict == Verdict.INCONCLUSIVE
+        if is_settled or (is_open and gives_up and gives_up(finding)):
+            break
+    return finding
 
 
 def judge(
@@ -45,21 +76,16 @@ def judge(
     *,
     has_controls: bool = True,
 ) -> Judged:
-    """With no threshold, this measures once, on the largest number of episodes.
-
-    `gives_up` may end it at any look that is inconclusive, which can only forgo a verdict.
-    `has_controls` is false for a step towards a stricter claim, whose own controls cover it.
-    """
-    looks = runner.sampling.episodes.looks
-    looks = looks[-1:] if requirement.threshold is None else looks
-    return _SequentialTest(requirement, runner, looks, has_controls=has_controls).conclude(gives_up)
+    """`has_controls` is false for a step towards a stricter claim, whose own controls cover it."""
+    test = _SequentialTest(requirement, runner, has_controls=has_controls)
+    return test.conclude(runner.sampling.episodes.looks, gives_up)
 
 
 def measure(
     requirement: ClosedLoop, runner: Runner, episodes: int, limit: float | None = None
 ) -> Judged:
     """Measure at one of the looks. With a `limit`, report all that stands against meeting it."""
-    return _SequentialTest(requirement, runner, (episodes,), limit).conclude()
+    return _SequentialTest(requirement, runner, limit).conclude([episodes])
 
 
 def require_runnable(requirement: ClosedLoop, runner: Runner) -> Plan:
@@ -79,44 +105,46 @@ class _SequentialTest:
         self,
         requirement: ClosedLoop,
         runner: Runner,
-        looks: tuple[int, ...],
         limit: float | None = None,
         has_controls: bool = True,
     ) -> None:
         self._requirement, self._runner = requirement, runner
         self._limit, self._has_controls = limit, has_controls
         self._plan = require_runnable(requirement, runner)
-        self._looks = looks
-        self._error = error_per_look(runner.sampling.confidence, len(self._looks))
+        self._findings: dict[str | None, Judged] = {}
         self._seen: Records = {}
-        self._attack = getattr(requirement, "attack", None)
+        self._attack = next((threat for threat, _ in requirement.threats()), None)
         self._excused: set[Condition] = set()
         """Gradient attacks of an ensemble that proved weak. They must still be withstood."""
 
-    def conclude(self, gives_up: Callable[[Judged], bool] | None = None) -> Judged:
-        findings: dict[str | None, Judged] = {}
-        for episodes in self._looks:
-            if obstacle := self._precheck(episodes):
-                findings = {None: self._blocked(obstacle, episodes)}
-            else:
-                findings = self._look(episodes, findings)
-            settled = [each.verdict for each in findings.values() if each.final]
-            if len(settled) == len(findings) or set(settled) - {Verdict.PASS}:
-                break
-            so_far = self._worst_of(findings)
-            if gives_up and so_far.verdict == Verdict.INCONCLUSIVE and gives_up(so_far):
-                break
-        worst = self._worst_of(findings)
+    def conclude(
+        self, counts: Sequence[int], gives_up: Callable[[Judged], bool] | None = None
+    ) -> Judged:
+        confidence, threshold = self._runner.sampling.confidence, self._requirement.threshold
+        worst = take_looks(counts, confidence, threshold, self._attempt, gives_up)
         if curves := training_curves(self._seen, self._runner):
             worst = replace(worst, details=worst.details.having(training=curves))
         return replace(worst, env_steps=self._env_steps())
 
-    def _look(self, episodes: int, earlier: dict[str | None, Judged]) -> dict[str | None, Judged]:
+    def _attempt(self, look: Look) -> tuple[Judged, bool]:
+        self._look = look
+        findings: dict[str | None, Judged]
+        if obstacle := self._precheck(look.episodes):
+            findings = {None: self._blocked(obstacle, look.episodes)}
+        else:
+            findings = self._try_all(look.episodes, self._findings)
+        self._findings = findings
+        settled = [finding.verdict for finding in findings.values() if finding.final]
+        is_settled = len(settled) == len(findings) or bool(set(settled) - {Verdict.PASS})
+        return self._worst_of(findings), is_settled
+
+    def _try_all(
+        self, episodes: int, earlier: dict[str | None, Judged]
+    ) -> dict[str | None, Judged]:
         passed = {name: each for name, each in earlier.items() if each.final}
-        if self._attack and self._attack.is_ensemble:
-            self._widen_if_gradients_mislead(episodes)
-            if not earlier and (failed := self._cheap_failure(episodes)):
-                return failed
+        self._widen_if_gradients_mislead(episodes)
+        if not earlier and (failed := self._cheap_failure(episodes)):
+            return failed
 
         def open_trials() -> list[Trial]:
             trials = [trial for trial in self._plan.trials if trial.name not in passed]
@@ -133,10 +161,11 @@ class _SequentialTest:
         return passed | {trial.name: self._try(trial, episodes) for trial in trials}
 
     def _widen_if_gradients_mislead(self, episodes: int) -> None:
-        assert self._attack is not None
+        if not (wider := self._attack and self._attack.without_trust_in_gradients()):
+            return
         conditions = (each for trial in self._plan.trials for each in trial.conditions)
-        greedy = [x for x in conditions if x.threat and isinstance(x.threat.attack, GradientAttack)]
-        if not greedy or not (wider := self._attack.without_trust_in_gradients()):
+        greedy = [x for x in conditions if x.threat and x.threat.attack.without_gradients()]
+        if not greedy:
             return
         is_audited = self._runner.sampling.audit
         if missing_attack(self._gather(greedy, episodes)) or (
@@ -148,7 +177,9 @@ class _SequentialTest:
 
     def _cheap_failure(self, episodes: int) -> dict[str | None, Judged]:
         """The findings of the members that need no training, if one of them has failed."""
-        cheap = [x for x in self._plan.trials if not any(map(is_trained, x.conditions))]
+        cheap = [x for x in self._plan.trials if not with_goals(x.conditions)]
+        if not 0 < len(cheap) < len(self._plan.trials):
+            return {}
         self._gather([each for trial in cheap for each in trial.conditions], episodes)
         findings = {trial.name: self._try(trial, episodes) for trial in cheap}
         if all(each.verdict != Verdict.FAIL for each in findings.values()):
@@ -173,10 +204,10 @@ class _SequentialTest:
             runner.sampling,
             runner.loaded.environment.spec.success,
             self._plan.metric,
-            self._error,
+            self._look.error,
             self._lowest_seen(),
             frozenset(filter(runner.is_exact, records)),
-            episodes == self._looks[-1],
+            self._look.is_last,
         )
 
     def _distinct(self, evidence: Evidence) -> list[int]:
@@ -205,13 +236,13 @@ class _SequentialTest:
         reading, env = trial.read(evidence), self._runner.loaded.environment.spec
         episodes = len(next(iter(evidence.records.values())))
         if self._is_exact(evidence):
-            return repeats.made_exact(reading), repeats.EXACT
+            return caveats.made_exact(reading), caveats.EXACT
         if len(distinct) == episodes:
-            return reading, repeats.ONE_START * env.deterministic
+            return reading, caveats.ONE_START * env.deterministic
         if len(distinct) == 1:
-            return replace(reading, obstacle=repeats.one_episode(env.id, episodes)), ""
-        note = repeats.few_episodes(env.id, len(distinct), episodes)
-        return repeats.counted_once(reading, trial.read(evidence.only(distinct))), note
+            return replace(reading, obstacle=caveats.one_episode(env.id, episodes)), ""
+        note = caveats.few_episodes(env.id, len(distinct), episodes)
+        return caveats.counted_once(reading, trial.read(evidence.only(distinct))), note
 
     @staticmethod
     def _blocked(obstacle: Obstacle, episodes: int) -> Judged:
@@ -288,7 +319,7 @@ class _SequentialTest:
 
     @property
     def _has_training(self) -> bool:
-        return any(is_trained(each) for trial in self._plan.trials for each in trial.conditions)
+        return any(with_goals(trial.conditions) for trial in self._plan.trials)
 
     def _details(self, trial: Trial, evidence: Evidence, reading: Reading) -> EpisodeDetails:
         details, runner = dict[str, object](), self._runner

@@ -81,19 +81,17 @@ class Adversary:
     defense: tuple[Defense, ...] = ()
     ignores: int = 0
     goal: Goal = field(default_factory=Goal)
-    is_member: bool = False
-    """Of an ensemble, where the objective alone would not name it."""
+    title: str | None = None
+    """What tells it from the requirement's other attacks and objectives."""
 
     @property
-    def adapts(self) -> bool:
-        return self.attack is not None and self.attack.adapts
+    def is_oblivious(self) -> bool:
+        """Whether it acts as it would if its defense were not there."""
+        return not self.attack or self.ignores >= max(self.attack.ignorable(len(self.defense)))
 
     @property
     def name(self) -> str | None:
-        written = self.objective or (self.attack.name if self.attack else None)
-        name = written and written.rpartition(":")[2]
-        if self.is_member and self.attack and self.objective:
-            name = f"{self.attack.name} on {name}"
+        name = self.title
         if self.goal.tail < 1:
             name = f"{name} on the tail"
         if not self.ignores:
@@ -106,10 +104,6 @@ class Adversary:
         if self.attack is None or not budget:
             return Condition(defense=self.defense)
         threat = ThreatModel(
-            attack=self.attack,
-            objective=self.objective,
-            temporal=self.temporal,
-            budget=budget,
-            goal=self.goal if self.attack.is_trained else None,
-        )
+            attack=self.attack, objective=self.objective, temporal=self.temporal, budget=budget
+        ).pursuing(self.goal)
         return Condition(threat=threat, defense=self.defense, ignores=self.ignores)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 import numpy as np
 from pydantic import BeforeValidator, SerializeAsAny, ValidationInfo, model_validator
 
-from robustgate.checks.base import CHECKS, Requirement, Setup
-from robustgate.checks.closed_loop import ClosedLoop, closed_loop_checks
+from robustgate.checks.base import CHECKS, ClosedLoop, Requirement, Setup
+from robustgate.checks.caveats import hull
+from robustgate.checks.closed_loop import closed_loop_checks
 from robustgate.checks.details import (
     ByEpisode,
     Chart,
@@ -21,12 +22,11 @@ from robustgate.checks.details import (
     Outcome,
     Stored,
 )
-from robustgate.checks.judge import Judged, measure, require_runnable
-from robustgate.checks.repeats import hull
+from robustgate.checks.judge import Judged, Look, measure, require_runnable, take_looks
 from robustgate.config.base import FilePath, KeyFault, Positive
 from robustgate.core.errors import GateError, shown, unknown
 from robustgate.core.registry import canonical
-from robustgate.stats.decision import Verdict, decide, episodes_needed, error_per_look
+from robustgate.stats.decision import Verdict, decide, episodes_needed
 from robustgate.stats.influence import Influence, improvement
 from robustgate.stats.intervals import Interval
 
@@ -149,21 +149,26 @@ class NoRegression(Requirement):
         own = {"baseline": str(self.baseline), "margin": self.margin, "metric": self.measured.check}
         return own | inner
 
-    def most_conditions(self) -> int:
-        return 2 * self.measured.most_conditions()
+    @property
+    def _is_stored(self) -> bool:
+        return self.baseline.suffix.lower() == ".json"
 
-    def training_steps(self, has_pixels: bool) -> int:
-        sides = 1 if self.baseline.suffix.lower() == ".json" else 2
-        return sides * self.measured.training_steps(has_pixels)
+    def parts(self, has_pixels: bool = False) -> list[ClosedLoop]:
+        """A baseline that is a victim is measured too."""
+        return [self.measured] if self._is_stored else [self.measured, self.measured]
+
+    def main_part(self) -> ClosedLoop:
+        return self.measured
 
     def evaluate(self, setup: Setup) -> Judged:
-        from robustgate.checks.baselines import LiveBaseline, StoredBaseline
+        from robustgate.checks.baselines import LiveBaseline, StoredBaseline, nearest
 
         runner = setup.runner()
         require_runnable(self.measured, runner)
-        if self.baseline.suffix.lower() == ".json":
-            checks = setup.stored_results(self.baseline)
-            return _against(self, runner, StoredBaseline.among(checks, self, runner, setup.name))
+        if self._is_stored:
+            checks, file = setup.stored_results(self.baseline), shown(self.baseline)
+            check = nearest(checks, self.measured, runner, file, self.baseline_victim, setup.name)
+            return _against(self, runner, StoredBaseline.of(check, self.measured, runner, file))
         other = setup.runner_of(self.baseline)
         return _against(self, runner, LiveBaseline.beside(runner, self.measured, other))
 
@@ -194,13 +199,12 @@ def _against(requirement: NoRegression, runner: Runner, baseline: Baseline) -> J
         raise GateError(
             f"the baseline holds only {baseline.most_episodes} episodes; lower `episodes`"
         )
-    looks = looks[-1:] if requirement.threshold is None else looks
-    error = error_per_look(runner.sampling.confidence, len(looks))
-    for episodes in looks:
-        finding = _at_look(requirement, runner, baseline, episodes, error)
-        if finding.final:
-            break
-    return finding
+
+    def attempt(look: Look) -> tuple[Judged, bool]:
+        finding = _at_look(requirement, runner, baseline, look.episodes, look.error)
+        return finding, finding.final
+
+    return take_looks(looks, runner.sampling.confidence, requirement.threshold, attempt)
 
 
 def _at_look(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
-from robustgate.checks.closed_loop import AtOneBudget, ClosedLoop, Metric
+from robustgate.checks.base import ClosedLoop
+from robustgate.checks.closed_loop import AtOneBudget, Metric
 from robustgate.checks.details import (
     MUST_BE,
     Details,

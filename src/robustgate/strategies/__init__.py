@@ -4,8 +4,8 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from robustgate.checks.fuzz.envelope import Envelope
-from robustgate.checks.fuzz.scenarios import Scenario, Space
+from robustgate.checks.fuzz.envelope import Envelope, Scenario, Space
+from robustgate.checks.fuzz.search import scenarios_in
 from robustgate.config.document import Document
 
 __all__ = ["temporal_modes", "threats"]
@@ -17,7 +17,14 @@ def threats(**envelope: Any) -> st.SearchStrategy[dict[str, Any]]:
     Without `objectives`, attacks aim at `policy`.
     """
     space = Space.of(Document(envelope).validate(Envelope, envelope), ["policy"])
-    return space.strategy().map(Scenario.settings)
+    return scenarios_in(space).map(_keywords)
+
+
+def _keywords(scenario: Scenario) -> dict[str, Any]:
+    """Only the task can tell that a mild level rounds to nothing, so a draw brings its top too."""
+    drawn, top = scenario.settings(), scenario.at_top().settings()
+    higher = {key: value for key, value in top.items() if value != drawn[key]}
+    return drawn | {"if_no_effect": higher} if higher else drawn
 
 
 def temporal_modes(longest: int = 100) -> st.SearchStrategy[dict[str, Any]]:

@@ -182,8 +182,6 @@ class Threat(Named):
     adapts: ClassVar[bool] = False
     """Whether it makes use of the victim, and so of any defense that it knows of."""
     is_trained: ClassVar[bool] = False
-    is_ensemble: ClassVar[bool] = False
-    """Whether its `variants` are tried in turn, until one is not withstood."""
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
@@ -196,6 +194,51 @@ class Threat(Named):
     @property
     def has_whole_severity(self) -> bool:
         return self.UNIT in (PIXELS, STEPS)
+
+    @classmethod
+    def noun(cls) -> str:
+        """Return what messages call it."""
+        return "fault" if cls.is_fault else "corruption" if cls.is_corruption else "attack"
+
+    @classmethod
+    def level_noun(cls) -> str:
+        return "budget" if cls.noun() == "attack" else "severity"
+
+    @property
+    def severity_step(self) -> float | None:
+        """The distance between two severities that differ in effect, where the YAML tells it."""
+        return 1 if self.has_whole_severity else None
+
+    def rounded(self, level: float, digits: int, has_pixels: bool = False) -> float:
+        """Return the nearest level that it can take, or else the level to so many digits."""
+        return float(round(level) if self.has_whole_severity else f"{level:.{digits}g}")
+
+    def aim(self, objective: str) -> str | None:
+        """Return what it maximises under a requirement with this `objective`."""
+        return objective if self.has_objective else None
+
+    def ignorable(self, *counts: int) -> list[int]:
+        """Return 0, and those of these counts of defenses that it would act otherwise without.
+
+        An attacker who knows of a defense is free to ignore it, which can be the stronger attack.
+        """
+        return sorted({0, *counts}) if self.adapts else [0]
+
+    def goals_among(self, goals: Sequence[Goal]) -> Sequence[Goal]:
+        """Return the goals that each need episodes of their own. Only training tells them apart."""
+        return goals if self.is_trained else goals[:1]
+
+    def training_steps(self, has_pixels: bool) -> int:
+        """Return the steps that it trains for, at one budget and for one goal."""
+        return 0
+
+    def without_gradients(self) -> Threat | None:
+        """Return what takes its place on a victim with no gradients, if anything has to."""
+        return None
+
+    def require_adaptive(self) -> None:
+        if not self.adapts:
+            raise KeyFault("attack", f"{self.name} cannot adapt, so its gap is always 0")
 
     def require_budget(self, key: str, budget: float) -> None:
         if (self.UNIT == SHARE and budget > 1) or (self.has_whole_severity and budget % 1):
@@ -236,6 +279,13 @@ class Threat(Named):
     def uniform(self, noise: Noise, count: int) -> np.ndarray:
         return noise.uniform(count).numpy()
 
+    def most_variants(self, objective: str) -> int:
+        """Return how many `variants` there can be, before the victim is known."""
+        return 1
+
+    def name_variant(self, variant: Threat, objective: str | None) -> str:
+        return (objective or variant.name).rpartition(":")[2]
+
     def prepare(self, context: Context, lab: Lab) -> Prepared:
         """Fit or measure what `reset` needs. Anything costly goes through `lab.once`."""
         return {}
@@ -254,9 +304,7 @@ class Threat(Named):
 
     def why_absent(self, label: str, exposure: Exposure) -> str | None:
         """Its evidence that it happened."""
-        return (
-            None if exposure.changed else f"the attack never happened: {label} {self.IF_UNCHANGED}"
-        )
+        return None if exposure.changed else f"{label} {self.IF_UNCHANGED}"
 
     def why_blind(self, label: str, exposure: Exposure) -> str | None:
         """Its evidence, from the judged episodes, that it was strong."""

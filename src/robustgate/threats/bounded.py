@@ -33,6 +33,11 @@ class BoundedThreat(ScaledThreat):
         controller = context.controller
         return Limits.of(self.norm, self.radii(context), controller.sensors, controller.device)
 
+    def rounded(self, level: float, digits: int, has_pixels: bool = False) -> float:
+        if has_pixels and self.norm == "linf" and not self.scale:
+            return round(level * 255) / 255
+        return super().rounded(level, digits)
+
     def recast(self, name: str, **settings: object) -> Threat:
         """Another threat, with those of our settings that it shares with all of its kind."""
         keys = GreedyAttack.model_fields.keys() & THREATS[name].model_fields.keys()
@@ -54,18 +59,6 @@ class UniformNoise(BoundedThreat):
 
     def reset(self, context: Context, noise: Noise) -> Hooks:
         return _Sampling(self.limits(context))
-
-
-class _Optimising(Hooks):
-    def __init__(self, attack: GreedyAttack, context: Context) -> None:
-        from robustgate.threats.losses import Problems
-
-        self._attack, self._problems = attack, Problems(attack, context)
-
-    def observation(self, timestep: Timestep) -> Tensor:
-        result = self._attack.optimise(self._problems.at(timestep), timestep.noise.fork("search"))
-        self.blind = result.blind
-        return result.found.point
 
 
 class GreedyAttack(BoundedThreat):
@@ -106,8 +99,13 @@ class GreedyAttack(BoundedThreat):
         control = self.recast("noise")
         return [*((self, each) for each in supported_objectives(controller)), (control, None)]
 
+    def most_variants(self, objective: str) -> int:
+        return len(OBJECTIVES) + 1 if objective == WORST else 1
+
     def reset(self, context: Context, noise: Noise) -> Hooks:
-        return _Optimising(self, context)
+        from robustgate.threats.losses import Optimising
+
+        return Optimising(self, context)
 
     def audit(self, context: Context, lab: Lab) -> str | None:
         from robustgate.threats.audit import weakness

@@ -35,7 +35,10 @@ class GradientAttack(GreedyAttack):
     def variants(self, objective: str, controller: Controller) -> list[tuple[Threat, str | None]]:
         if controller.has_gradients:
             return super().variants(objective, controller)
-        return self.recast("square").variants(objective, controller)
+        return self.without_gradients().variants(objective, controller)
+
+    def without_gradients(self) -> Threat:
+        return self.recast("square")
 
     def why_blind(self, label: str, exposure: Exposure) -> str | None:
         return blindness(label, exposure)

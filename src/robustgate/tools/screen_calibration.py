@@ -11,7 +11,7 @@ import numpy as np
 import yaml
 
 from robustgate.api.gate import Gate
-from robustgate.checks.screen.check import AcpcScreen
+from robustgate.checks.screen import AcpcScreen
 from robustgate.checks.screen.measuring import require_dynamics
 from robustgate.core.errors import GateError, at
 from robustgate.stats.screen_bounds import ScreenBounds, propose_bounds
@@ -47,7 +47,7 @@ def require_corruption(gate: Gate, settings: dict[str, Any]) -> None:
     (case,) = gate.acpc_screen(**settings)._cases(bounded=False)
     screen = case.requirement
     assert isinstance(screen, AcpcScreen)
-    if screen.attack.has_objective:
+    if screen.aim:
         raise GateError(
             f"--shift takes a corruption, and {screen.attack.name} is an attack, whose strength "
             "in closed loop depends on its objective"

@@ -1,17 +1,25 @@
-"""The threats that a fuzzer may try."""
+"""The threats that a fuzzer may try, on a grid of levels that a search and shrinking can walk."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, product
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PlainSerializer, PlainValidator, ValidationInfo, model_validator
+import numpy as np
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
 
 from robustgate.config.base import Count, KeyFault, Listed, NonNegative, Spec, one_of
-from robustgate.core.errors import unknown
 from robustgate.threats.base import Threat
 from robustgate.threats.bounded import OBJECTIVES
-from robustgate.threats.members import faults, member_threat, own_keys
-from robustgate.threats.model import AnyThreat, threat_from
+from robustgate.threats.members import Member, member_threat, own_keys
+from robustgate.threats.model import AnyThreat, require_applicable, require_listed_as, threat_from
 from robustgate.threats.observed import CorruptionName
 from robustgate.threats.schedules import Temporal
 
@@ -49,8 +57,7 @@ def _ranged(name: object, written: object, info: ValidationInfo) -> RangedFault:
     ends = {key: keys.pop(key) for key in ("min", "max") if key in keys}
     span, threat = Range.model_validate(ends), member_threat(name, keys, info)
     threat.require_units(ends)
-    if not threat.is_fault:
-        raise ValueError(f"{unknown('fault', name, faults())} List it under `corruptions`.")
+    require_listed_as("fault", threat)
     for severity in (span.min, span.max):
         threat.require_budget("faults", severity)
     return RangedFault(threat, span)
@@ -65,12 +72,18 @@ def _faults(value: object, info: ValidationInfo) -> tuple[RangedFault, ...]:
     return ranged
 
 
+def _attacks(threats: tuple[Threat, ...]) -> tuple[Threat, ...]:
+    for threat in threats:
+        require_listed_as("attack", threat)
+    return threats
+
+
 def _as_written(ranged: tuple[RangedFault, ...]) -> dict[str, object]:
     return {x.threat.name: x.span.model_dump() | own_keys(x.threat) for x in ranged}
 
 
 class Envelope(Spec):
-    attacks: Annotated[tuple[AnyThreat, ...], Listed] = ()
+    attacks: Annotated[tuple[AnyThreat, ...], Listed, AfterValidator(_attacks)] = ()
     objectives: Annotated[tuple[Annotated[str, one_of("objective", OBJECTIVES)], ...], Listed] = ()
     norms: Annotated[tuple[Annotated[str, one_of("norm", ("linf", "l2"))], ...], Listed] = ()
     budget: Range | None = None
@@ -95,12 +108,123 @@ class Envelope(Spec):
         for key in sorted(self.model_fields_set & {"budget", "objectives", "norms"}):
             if not self.attacks:
                 raise KeyFault(key, "needs `attacks`")
-        for attack in self.attacks:
-            if attack.is_fault:
-                raise KeyFault("attacks", "list faults, with ranges, under `faults`")
-            if attack.is_corruption or attack.earlier:
-                raise KeyFault("attacks", "list corruptions, with ranges, under `corruptions`")
+        require_applicable(self.model_fields_set, self.attacks)
         for name, severities in self.corruptions.items():
             for severity in (severities.min, severities.max):
                 threat_from(name).require_budget("corruptions", severity)
         return self
+
+
+LEVELS = 8
+
+
+@dataclass(frozen=True)
+class Source:
+    """An attack with its objective, a corruption or a fault, and the strengths that it may have."""
+
+    attack: Threat
+    objective: str | None
+    strengths: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    source: Source
+    level: int
+
+    @property
+    def strength(self) -> float:
+        return self.source.strengths[self.level]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    parts: tuple[Part, ...]
+    """In the order in which they act."""
+    temporal: Temporal
+
+    def settings(self) -> dict[str, Any]:
+        """As the keys of a requirement, in plain data."""
+        *earlier, last = self.parts
+        attack = last.source.attack.written()
+        if earlier:
+            after = {
+                x.source.attack.name: Member(x.source.attack, x.strength).written() for x in earlier
+            }
+            attack = {**({"name": attack} if isinstance(attack, str) else attack), "after": after}
+        aim = {"objective": last.source.objective} if last.source.objective else {}
+        return {
+            "attack": attack,
+            **aim,
+            "budget": last.strength,
+            "temporal": self.temporal.written(),
+        }
+
+    def without(self, index: int) -> "Scenario":
+        return replace(self, parts=self.parts[:index] + self.parts[index + 1 :])
+
+    def at_top(self) -> "Scenario":
+        parts = (replace(part, level=len(part.source.strengths) - 1) for part in self.parts)
+        return replace(self, parts=tuple(parts))
+
+    def at_level(self, index: int, level: int) -> "Scenario":
+        part = replace(self.parts[index], level=level)
+        return replace(self, parts=(*self.parts[:index], part, *self.parts[index + 1 :]))
+
+
+def _strengths(attack: Threat, span: Range) -> tuple[float, ...]:
+    grid = np.linspace(span.min, span.max, LEVELS + (span.min == 0))
+    inner = [attack.rounded(level, digits=3) for level in grid[1:-1].tolist()]
+    # The ends stay exact: 8/255 in three digits would be a pixel level less or more.
+    values = {span.min, span.max, *inner}
+    return tuple(sorted(each for each in values if each and span.min <= each <= span.max))
+
+
+@dataclass(frozen=True)
+class Space:
+    corruptions: tuple[Source, ...]
+    """With the faults, which combine as freely."""
+    attacks: tuple[Source, ...]
+    combine: int
+    temporal: tuple[Temporal, ...]
+
+    @classmethod
+    def of(cls, envelope: Envelope, objectives: Sequence[str]) -> "Space":
+        """`objectives` are used where the envelope names none."""
+        blind = [(each.threat, each.span) for each in envelope.faults]
+        blind += [(threat_from(name), span) for name, span in envelope.corruptions.items()]
+        corruptions = [Source(attack, None, _strengths(attack, span)) for attack, span in blind]
+        attacks = [
+            Source(attack.model_copy(update=norm), objective, _strengths(attack, span))
+            for span in filter(None, [envelope.budget])
+            for attack in envelope.attacks
+            for norm in [{"norm": each} for each in envelope.norms] or [{}]
+            for objective in dict.fromkeys(map(attack.aim, envelope.objectives or objectives))
+        ]
+        return cls(tuple(corruptions), tuple(attacks), envelope.combine, envelope.temporal)
+
+    def mixes(self) -> Iterator[tuple[Source, ...]]:
+        """Every set of sources that may act together, smallest first. At most one attacks."""
+        for size in range(1, self.combine + 1):
+            yield from combinations(self.corruptions, size)
+            for others, attack in product(combinations(self.corruptions, size - 1), self.attacks):
+                yield (*others, attack)
+
+    def corners(self) -> list[Scenario]:
+        """The fullest mixes at their top strengths, where a weakness is likeliest to show."""
+        mixes = list(self.mixes())
+        fullest = [mix for mix in mixes if len(mix) == len(mixes[-1])]
+        return [
+            Scenario(tuple(Part(each, len(each.strengths) - 1) for each in mix), self._densest)
+            for mix in fullest
+        ]
+
+    def tops(self) -> list[Scenario]:
+        """Each source alone at its top strength, and the first of them under every other mode."""
+        parts = [(Part(each, len(each.strengths) - 1),) for each in self.attacks + self.corruptions]
+        alone = [Scenario(each, self._densest) for each in parts]
+        return list(dict.fromkeys(alone + [Scenario(parts[0], each) for each in self.temporal]))
+
+    @property
+    def _densest(self) -> Temporal:
+        return min(self.temporal, key=lambda each: each.name != "full")

@@ -6,14 +6,31 @@ from contextlib import suppress
 from dataclasses import replace
 
 import hypothesis
+from hypothesis import strategies as st
 
-from robustgate.checks.fuzz.scenarios import Scenario, Space
+from robustgate.checks.fuzz.envelope import LEVELS, Part, Scenario, Source, Space
+from robustgate.threats.schedules import Temporal
 
 _DRAWS_AN_EXAMPLE = 2  # different draws can be one scenario, which is measured only once
 
 
 class _Spent(BaseException):
     """Ends the search at once. Hypothesis would take an `Exception` for a failure to replay."""
+
+
+def scenarios_in(space: Space) -> st.SearchStrategy[Scenario]:
+    mixes = list(space.mixes())
+
+    def scenario(mix: tuple[Source, ...], levels: tuple[int, ...], temporal: Temporal) -> Scenario:
+        parts = (
+            Part(source, level * len(source.strengths) // LEVELS)
+            for source, level in zip(mix, levels, strict=False)
+        )
+        return Scenario(tuple(parts), temporal)
+
+    # A fixed number of small integers, which `target` can climb one at a time.
+    levels = st.tuples(*[st.integers(0, LEVELS - 1)] * len(mixes[-1]))
+    return st.builds(scenario, st.sampled_from(mixes), levels, st.sampled_from(space.temporal))
 
 
 def explore(
@@ -37,7 +54,7 @@ def explore(
         database=None,
         deadline=None,
     )
-    @hypothesis.given(space.strategy())
+    @hypothesis.given(scenarios_in(space))
     def search(scenario: Scenario) -> None:
         if scenario not in tried:
             if len(tried) == examples:

@@ -1,26 +1,66 @@
-"""Bounds IR and SR, and holds them against the screen's thresholds."""
+"""Finds a screen's histories, bounds IR and SR on them, and holds those against its thresholds."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from robustgate.checks.base import Finding
+from robustgate.checks.base import Finding, Setup
 from robustgate.checks.screen.details import ScreenDetails
-from robustgate.checks.screen.measuring import Measured, Screening
-from robustgate.core.errors import GateError
-from robustgate.envs.logs.reading import Windows
+from robustgate.checks.screen.measuring import Measured, Screening, require_dynamics
+from robustgate.checks.screen.recording import record_once
+from robustgate.checks.screen.settings import Screen
+from robustgate.core.errors import GateError, at, located
+from robustgate.core.isolation import isolated
+from robustgate.envs.logs.reading import Windows, cut_windows, open_log, reading
+from robustgate.envs.logs.stand_in import StandIn
 from robustgate.evaluation.runner import Runner
+from robustgate.evaluation.store import MemoryStore
+from robustgate.formats.base import VictimSpec
+from robustgate.formats.load import load_victim
+from robustgate.formats.reading import as_controller, read_victim
 from robustgate.stats.acpc import TINY
 from robustgate.stats.clusters import effective_size, quantile_interval, share_interval
 from robustgate.stats.decision import Verdict, decide
 from robustgate.stats.intervals import Interval
 
-if TYPE_CHECKING:
-    from robustgate.checks.screen.check import AcpcScreen
+
+def sources_of(screen: Screen, setup: Setup) -> tuple[Runner, Windows, Runner | None]:
+    """The victim, the histories, and any reference."""
+    path = screen.log or _recorded(setup, screen.episodes)
+    with at(setup.requirement_source), reading(path):
+        log, length = open_log(path, screen.trust), screen.context + screen.horizon
+        keys = screen.state if screen.protocol == "normalized" else ()
+        windows = cut_windows(log, screen.histories, length, keys, setup.sampling.seed)
+    device = setup.device
+
+    def on_log(victim: VictimSpec, source: str) -> Runner:
+        """Loaded with no simulator."""
+        try:
+            with isolated(0):
+                loaded = load_victim(victim, device, partial(StandIn, windows, log.actions))
+            return Runner(loaded, setup.sampling, MemoryStore())
+        except GateError as error:
+            hint = f"screened on a log with the actions {log.actions}: {error}"
+            raise GateError(located(source, hint)) from error
+
+    runner = on_log(*as_controller(setup.victim, setup.source))
+    return runner, windows, on_log(*read_victim(screen.reference)) if screen.reference else None
+
+
+def _recorded(setup: Setup, episodes: int) -> Path:
+    runner = setup.runner(is_judged=False)
+    require_dynamics(runner.shipped)
+    folder = setup.kept("logs", partial(TemporaryDirectory, prefix="robustgate-"))
+    path = Path(folder.name, f"{episodes}-episodes.npz")
+    if not path.exists():
+        record_once(runner, episodes, path)
+    return path
 
 
 @dataclass(frozen=True)
@@ -40,7 +80,7 @@ def _divided(top: Interval, bottom: Interval) -> Interval:
     return Interval(ratio(top.value, bottom.value), low, ratio(top.high, bottom.low))
 
 
-def _radius(screen: AcpcScreen, runner: Runner, windows: Windows, error: float) -> _Radius:
+def _radius(screen: Screen, runner: Runner, windows: Windows, error: float) -> _Radius:
     def against(ignores: int) -> _Radius:
         measured = Screening(runner, screen, windows, ignores).measure()
         values = measured.by_history["acpc"]
@@ -53,11 +93,11 @@ def _radius(screen: AcpcScreen, runner: Runner, windows: Windows, error: float) 
         typical = quantile_interval(measured.pair_distances, anchors, 0.5, error)
         return _Radius(measured, raw, _divided(raw, typical))
 
-    unknown = len(runner.shipped.filters) * screen.attack.has_objective
-    return max(map(against, {0, unknown}), key=lambda each: each.raw.value)
+    ignorable = screen.attack.ignorable(len(runner.shipped.filters))
+    return max(map(against, ignorable), key=lambda radius: radius.raw.value)
 
 
-def _separation(screen: AcpcScreen, radius: _Radius, windows: Windows, error: float) -> Interval:
+def _separation(screen: Screen, radius: _Radius, windows: Windows, error: float) -> Interval:
     measured = radius.measured
     distances = measured.pair_distances
     if screen.protocol == "normalized":
@@ -78,7 +118,7 @@ def _separation(screen: AcpcScreen, radius: _Radius, windows: Windows, error: fl
     return Interval(share(ir.value).value, share(ir.high).low, share(ir.low).high)
 
 
-def _unreliable(screen: AcpcScreen, measured: Measured) -> str | None:
+def _unreliable(screen: Screen, measured: Measured) -> str | None:
     exposure = measured.exposure
     if screen.budget and not exposure.changed:
         return "the shift never happened: it changed no observation."
@@ -112,7 +152,7 @@ def _diagnostics(measured: Measured, windows: Windows) -> dict[str, object]:
 
 
 def judge_screen(
-    screen: AcpcScreen, runner: Runner, windows: Windows, reference: Runner | None
+    screen: Screen, runner: Runner, windows: Windows, reference: Runner | None
 ) -> Finding[ScreenDetails]:
     # Both bounds must hold for a pass, so each may take the whole error, split among its parts.
     parts = (2 if screen.protocol == "basic" else 1) * (2 if reference else 1)
@@ -143,7 +183,7 @@ def judge_screen(
 
 
 def _decided(
-    finding: Finding[ScreenDetails], screen: AcpcScreen, ir: Interval, sr: Interval
+    finding: Finding[ScreenDetails], screen: Screen, ir: Interval, sr: Interval
 ) -> Finding[ScreenDetails]:
     assert screen.threshold is not None and screen.min_sr is not None
     verdicts = {"IR": decide(ir, "max", screen.threshold), "SR": decide(sr, "min", screen.min_sr)}

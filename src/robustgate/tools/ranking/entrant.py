@@ -1,21 +1,107 @@
-"""One checkpoint in a ranking: what has been measured of it, and how it is measured."""
+"""One checkpoint in a ranking: how it is measured, and how far it lies from each limit."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
 
 from robustgate.api.session import Session
 from robustgate.api.thresholds import Thresholds
-from robustgate.checks.breaking_point import BreakingPoint
+from robustgate.checks.base import ClosedLoop
 from robustgate.checks.cases import Case
-from robustgate.checks.closed_loop import ClosedLoop
 from robustgate.checks.judge import Judged, measure
+from robustgate.checks.rates import SuccessRate
 from robustgate.core.errors import GateError, at
+from robustgate.evaluation.records import RANDOM, RECKLESS, STILL, Condition, EpisodeRecord, Records
 from robustgate.evaluation.runner import Runner
 from robustgate.report.result import Result
 from robustgate.stats.decision import Verdict
+from robustgate.stats.intervals import clear_sign
 from robustgate.tools.ranking.discovery import Checkpoint
-from robustgate.tools.ranking.margins import Margin
-from robustgate.tools.ranking.rival import Rival
+
+_ROUNDING = 1e-6
+
+
+def _margin(requirement: ClosedLoop, values: Sequence[float]) -> np.ndarray:
+    """As a share of the limit. 90% successes are 10% failures, and get the same margins."""
+    limit, sign = requirement.threshold, 1 if requirement.BOUND == "min" else -1
+    assert limit is not None
+    size = 1 - limit if isinstance(requirement, SuccessRate) else abs(limit)
+    return sign * (np.array(values, float) - limit) / (size or 1)
+
+
+@dataclass(frozen=True)
+class Margin:
+    """On one requirement, under one of its adversaries."""
+
+    requirement: int
+    value: float
+    low: float = -math.inf
+    high: float = math.inf
+    by_episode: np.ndarray | None = None
+    """Numbers whose mean is the value. One with none is compared by its bounds."""
+    distinct: tuple[int, ...] = ()
+    """The episodes that no earlier one repeats."""
+
+    @classmethod
+    def each_of(cls, index: int, requirement: ClosedLoop, finding: Judged) -> list[Self]:
+        if finding.interval is None:
+            return []
+        value, *ends = _margin(requirement, list(vars(finding.interval).values())).tolist()
+        rows = [_margin(requirement, x.values) for x in finding.details.by_episode.values()]
+        if not rows or finding.details.exact:
+            return [cls(index, value, min(ends), max(ends))]
+        return [cls(index, x.mean(), by_episode=x, distinct=finding.distinct) for x in rows]
+
+    def is_clearly_under(self, other: "Margin", error: float) -> bool:
+        if self.value >= other.value - _ROUNDING:
+            return False
+        if self.by_episode is None and other.by_episode is None:
+            return self.requirement != other.requirement or self.high < other.low
+        if self.by_episode is None or other.by_episode is None:
+            return True  # of two requirements, which cannot be paired: their estimates decide
+        distinct = sorted({*self.distinct} & {*other.distinct})
+        leads = (other.by_episode - self.by_episode)[distinct]
+        return len(leads) > 1 and clear_sign(leads, error) > 0
+
+
+def is_clearly_behind(ours: Sequence[Margin], leaders: Sequence[Margin], error: float) -> bool:
+    """Whether one of our margins is under every one of the leader's, and so under its narrowest.
+
+    Any of ours may show it, so they share the error. All of the leader's must, so they need not.
+    """
+    compared = {each.requirement for each in leaders}
+    return any(
+        all(own.is_clearly_under(each, error / len(ours)) for each in leaders)
+        for own in ours
+        if own.requirement in compared
+    )
+
+
+_OF_THE_TASK = (RANDOM, STILL, RECKLESS)
+
+
+class Rival(Runner):
+    """Random episodes, and showing that a task follows its seed, would cost most of a round."""
+
+    def __init__(self, own: Runner, first: Runner, confidence: float) -> None:
+        sampling = own.sampling.model_copy(update={"confidence": confidence})
+        super().__init__(own.loaded, sampling, own._store, project=own.project)
+        self.fingerprint, self.prepared, self.notes = own.fingerprint, own.prepared, first.notes
+        self._first = first
+
+    def records(self, conditions: Iterable[Condition], episodes: int) -> Records:
+        wanted = list(conditions)
+        found = super().records([each for each in wanted if each not in _OF_THE_TASK], episodes)
+        found |= self._first.records([each for each in wanted if each in _OF_THE_TASK], episodes)
+        return {each: found[each] for each in wanted}
+
+    def first_episodes(self, condition: Condition, count: int) -> list[EpisodeRecord]:
+        if condition in _OF_THE_TASK:
+            return self._first.first_episodes(condition, count)
+        return super().first_episodes(condition, count)
 
 
 @dataclass(frozen=True)
@@ -40,10 +126,7 @@ def labels_of(cases: Sequence[Case]) -> list[str]:
 def criteria_of(thresholds: Thresholds) -> list[Criterion]:
     criteria = []
     for label, case in zip(labels_of(thresholds.cases), thresholds.cases, strict=True):
-        figure = case.requirement
-        if isinstance(figure, BreakingPoint) and figure.min:
-            figure = figure.at_level(figure.min)
-        if isinstance(figure, ClosedLoop):
+        if (figure := case.requirement.main_part()) and figure.threshold is not None:
             criteria.append(Criterion(label, case, figure))
     if not criteria:
         raise GateError(

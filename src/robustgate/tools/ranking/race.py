@@ -15,8 +15,14 @@ from robustgate.core.registry import canonical
 from robustgate.report.result import Result
 from robustgate.tools.columns import printable
 from robustgate.tools.ranking.discovery import Checkpoint
-from robustgate.tools.ranking.entrant import Criterion, Entrant, Examiner, Standing, criteria_of
-from robustgate.tools.ranking.margins import is_clearly_behind
+from robustgate.tools.ranking.entrant import (
+    Criterion,
+    Entrant,
+    Examiner,
+    Standing,
+    criteria_of,
+    is_clearly_behind,
+)
 
 _FIRST_ROUND = 8
 _SEED_OFFSET = 7919

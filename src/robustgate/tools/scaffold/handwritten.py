@@ -10,8 +10,8 @@ from robustgate.envs.batch import Environment, open_simulator
 from robustgate.formats.base import Recognised
 from robustgate.formats.reading import read_victim
 from robustgate.tools.scaffold import templates
-from robustgate.tools.scaffold.contents import Contents, contents_of
 from robustgate.tools.scaffold.project import Scaffold, gate_files, portable_victim
+from robustgate.tools.scaffold.recognition import Contents, contents_of
 from robustgate.tools.scaffold.settings import merged
 
 _MODULE = "policy.py"

@@ -23,7 +23,7 @@ from robustgate.tools.scaffold import templates, trial
 from robustgate.tools.scaffold.settings import merged
 
 if TYPE_CHECKING:
-    from robustgate.tools.scaffold.robot_gate import Walk
+    from robustgate.tools.scaffold.trial import Walk
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def gate_files(
 
 
 def _walk(runner: Runner, robot: Any) -> "Walk":
-    from robustgate.tools.scaffold.robot_gate import Walk  # it needs mujoco
+    from robustgate.tools.scaffold.trial import Walk  # it needs mujoco
 
     return Walk.take(runner, robot)
 

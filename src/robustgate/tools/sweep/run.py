@@ -22,9 +22,8 @@ from robustgate.evaluation.cluster.driver import RayCluster
 from robustgate.evaluation.records import RANDOM, STILL, Condition, Records
 from robustgate.evaluation.runner import Runner
 from robustgate.evaluation.store import FolderStore
-from robustgate.tools.sweep.grid import Curve, curves_of
 from robustgate.tools.sweep.output import write_sweep
-from robustgate.tools.sweep.settings import Grid, SweptVictim
+from robustgate.tools.sweep.settings import Curve, Grid, SweptVictim, curves_of
 from robustgate.tools.sweep.tables import Findings
 
 _Job = tuple[Findings, Runner, Condition]

@@ -18,8 +18,7 @@ from robustgate.envs.settings import SuccessRule
 from robustgate.evaluation.records import CLEAN, RANDOM, STILL, Condition, EpisodeRecord, Records
 from robustgate.stats.curves import sensitivity, trapezoid_weights
 from robustgate.stats.intervals import Linear, clear_sign, cvar
-from robustgate.tools.sweep.grid import Curve
-from robustgate.tools.sweep.settings import Grid
+from robustgate.tools.sweep.settings import Curve, Grid
 
 Row = dict[str, Any]
 

@@ -1,13 +1,13 @@
-"""`acpc_screen`: a low invariance radius (IR) together with a high separation rate (SR)."""
+"""The keys of `acpc_screen`, and which of them go together."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, StrictBool, model_validator
 
-from robustgate.checks.base import Finding, Requirement, Setup
+from robustgate.checks.base import Requirement
 from robustgate.checks.details import Details
 from robustgate.checks.screen.details import ScreenDetails
 from robustgate.config.base import (
@@ -22,13 +22,9 @@ from robustgate.config.base import (
     one_of,
 )
 from robustgate.core.registry import canonical
+from robustgate.threats.base import Threat
 from robustgate.threats.bounded import OBJECTIVES
-from robustgate.threats.model import AnyThreat
-from robustgate.threats.observed import ObservationThreat
-
-if TYPE_CHECKING:
-    pass
-
+from robustgate.threats.model import AnyThreat, require_fit_for_logs
 
 _PROTOCOLS = {
     "basic": {"histories": 200, "horizon": 5, "draws": 1},
@@ -37,7 +33,7 @@ _PROTOCOLS = {
 _ONLY_UNDER = {"basic": ("kappa", "pairs"), "normalized": ("labels", "state", "margin")}
 
 
-class AcpcScreen(Requirement):
+class Screen(Requirement):
     DETAILS: ClassVar[type[Details]] = ScreenDetails
     BOUND: ClassVar[str] = "max_ir"
 
@@ -96,16 +92,7 @@ class AcpcScreen(Requirement):
     @model_validator(mode="after")
     def _settings_fit(self) -> Self:
         self.attack.require_budget("budget", self.budget)
-        if self.attack.is_trained or self.attack.is_ensemble:
-            raise KeyFault(
-                "attack", f"{self.attack.name} trains on episodes, and a screen runs none"
-            )
-        if not isinstance(self.attack, ObservationThreat):
-            raise KeyFault(
-                "attack", "a screen runs no episodes, so its shift must be one of observations"
-            )
-        if self.attack.after:
-            raise KeyFault("attack", "a screen takes one shift, with no `after`")
+        require_fit_for_logs(self.attack)
         for key in sorted(self.model_fields_set & self._foreign_keys()):
             raise KeyFault(key, f"does not apply under `protocol: {self.protocol}`")
         if self.protocol == "normalized" and self.labels is None:
@@ -119,26 +106,19 @@ class AcpcScreen(Requirement):
     def _foreign_keys(self) -> set[str]:
         return {key for name, keys in _ONLY_UNDER.items() if name != self.protocol for key in keys}
 
+    @property
+    def aim(self) -> str | None:
+        return self.attack.aim(self.objective)
+
     def id_parts(self) -> list[str]:
-        aim = [self.objective] * self.attack.has_objective
-        protocol = [self.protocol] * (self.protocol != "basic")
-        return [self.attack.label, *aim, f"{self.budget:.4g}", *protocol]
+        protocol = None if self.protocol == "basic" else self.protocol
+        return list(filter(None, [self.attack.label, self.aim, f"{self.budget:.4g}", protocol]))
 
     def params(self) -> dict[str, Any]:
         left_out = {"trust", *self._foreign_keys()}
         own = {key: each for key, each in super().params().items() if key not in left_out}
-        objective = self.objective if self.attack.has_objective else None
         # The screen's `horizon` comes last, and stands for the attack's too.
-        return {**self.attack.settings(), **own, "attack": self.attack.name, "objective": objective}
+        return {**self.attack.settings(), **own, "attack": self.attack.name, "objective": self.aim}
 
-    @property
-    def strengths(self) -> list[float]:
-        return [self.budget] if self.budget else []
-
-    def evaluate(self, setup: Setup) -> Finding[ScreenDetails]:
-        from robustgate.checks.screen.judging import judge_screen
-        from robustgate.checks.screen.sources import sources_of
-
-        runner, windows, reference = sources_of(self, setup)
-        setup.ran_on(runner)
-        return judge_screen(self, runner, windows, reference)
+    def threats(self, has_pixels: bool = False) -> list[tuple[Threat, float]]:
+        return [(self.attack, self.budget)]
