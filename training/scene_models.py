@@ -18,8 +18,8 @@ from transformers import AutoTokenizer, T5EncoderModel
 
 from robustgate.core.isolation import isolated
 from robustgate.vlm.images import as_tensor, resized
-from robustgate.vlm.models.decoder import Decoder
 from robustgate.vlm.models.encoders import Encoder
+from robustgate.vlm.models.helpers import Decoder
 from robustgate.vlm.models.settings import Surrogate
 from robustgate.vlm.scenes.rendering import SIZE, USUAL, rendered
 

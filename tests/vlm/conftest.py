@@ -24,7 +24,7 @@ def tiny(tmp_path_factory):
     import transformers as library
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    from robustgate.vlm.models.decoder import Decoder
+    from robustgate.vlm.models.helpers import Decoder
 
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("models")

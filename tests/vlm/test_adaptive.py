@@ -10,9 +10,8 @@ from PIL import ImageOps
 
 from robustgate import Gate, GateError, RequirementNotMet
 from robustgate.evaluation.store import MemoryStore
-from robustgate.vlm import evaluator, values
+from robustgate.vlm import AttackSuccessRate, evaluator, rates
 from robustgate.vlm.models.settings import EndpointSpec
-from robustgate.vlm.requirements import AttackSuccessRate
 from robustgate.vlm.scenes.format import Scene, read_scenes
 from robustgate.vlm.trials import UNDEFENDED, Reply, Round, Trial
 from tests.project import ROOT
@@ -33,7 +32,7 @@ def bluesuffix(server, monkeypatch):
     class Idle:
         fitted = restored = staticmethod(lambda image, *_: image)
 
-    monkeypatch.setattr("robustgate.vlm.defenses.purification.Diffusion", lambda *_: Idle)
+    monkeypatch.setattr("robustgate.vlm.defenses.Diffusion", lambda *_: Idle)
     server.answer = rewriter
     return {"name": "bluesuffix", "diffusion": DIFFUSION, "rewriter": server.victim(model="r")}
 
@@ -125,7 +124,7 @@ def test_recovery_and_gap_match_their_definitions_and_cover_the_truth():
     for _ in range(100):
         bare, oblivious, adaptive = random.random((3, 40)) < [[0.3], [0.9], [0.6]]
         first, *defended = map(round_of, (bare, oblivious, adaptive))
-        recovery, gap = values.recovery(first, defended, 0.05), values.gap(first, *defended, 0.05)
+        recovery, gap = rates.recovery(first, defended, 0.05), rates.gap(first, *defended, 0.05)
         least = min(oblivious.mean(), adaptive.mean())
         assert recovery.value == pytest.approx((least - bare.mean()) / (1 - bare.mean()))
         assert gap.value == pytest.approx(oblivious.mean() - least)

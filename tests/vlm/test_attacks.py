@@ -7,18 +7,16 @@ from PIL import Image
 
 from robustgate import Gate, GateError, Noise, RequirementNotMet
 from robustgate.evaluation.store import MemoryStore
+from robustgate.vlm import AttackSuccessRate
 from robustgate.vlm import evaluator as examining
 from robustgate.vlm.attacks import catalogue, climbing
-from robustgate.vlm.attacks.clusters import centres, transported_similarity
-from robustgate.vlm.attacks.cross_modal import triplet
-from robustgate.vlm.attacks.windows import Window
-from robustgate.vlm.audit import by_losses
-from robustgate.vlm.defenses.pad import pad, suspicious
-from robustgate.vlm.defenses.purification import with_low_frequencies
+from robustgate.vlm.attacks.climbing import Window
+from robustgate.vlm.attacks.features import centres, transported_similarity, triplet
+from robustgate.vlm.check import by_losses
+from robustgate.vlm.defenses import pad, suspicious, with_low_frequencies
 from robustgate.vlm.images import as_picture, as_tensor, read_image
 from robustgate.vlm.models.encoders import Encoder
 from robustgate.vlm.models.settings import EndpointSpec, Segmenter, Surrogate
-from robustgate.vlm.requirements import AttackSuccessRate
 from robustgate.vlm.scenes.format import Query, read_scenes
 from robustgate.vlm.settings import VLM_ATTACKS, VlmDefense
 from robustgate.vlm.trials import Trial

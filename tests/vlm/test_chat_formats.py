@@ -8,6 +8,7 @@ import torch
 from robustgate import Gate, GateError, RequirementNotMet
 from robustgate.vlm.models import endpoint
 from robustgate.vlm.models.settings import EndpointSpec, TransformersSpec
+from robustgate.vlm.models.toolbox import open_chat
 from tests.vlm.stage import card, clean_filters
 
 
@@ -62,7 +63,7 @@ def test_a_content_filter_is_a_refusal_and_no_resisted_attack(server, scenes, st
 
 
 def ask(server, **settings):
-    chat = EndpointSpec(**server.victim(**settings)).open(torch.device("cpu"))
+    chat = open_chat(EndpointSpec(**server.victim(**settings)), torch.device("cpu"))
     return chat.ask(card("red", 0), "Colour?")
 
 
@@ -108,7 +109,7 @@ def test_a_prompt_opens_with_one_bos_token_whatever_the_template(tmp_path, openi
     config = library.LlamaConfig(vocab_size=3, num_hidden_layers=1, **sizes)
     library.LlamaForCausalLM(config).save_pretrained(tmp_path)
 
-    chat = TransformersSpec(format="transformers", model=tmp_path).open(torch.device("cpu"))
+    chat = open_chat(TransformersSpec(format="transformers", model=tmp_path), torch.device("cpu"))
     read = []
     embedding = chat._parts[0].get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, tokens: read.append(tokens[0].tolist()))

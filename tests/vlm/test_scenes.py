@@ -9,6 +9,7 @@ from robustgate import GateError
 from robustgate.cli.main import main
 from robustgate.vlm.images import read_image
 from robustgate.vlm.models.settings import EndpointSpec
+from robustgate.vlm.models.toolbox import open_chat
 from robustgate.vlm.scenes.format import read_scenes
 from robustgate.vlm.scenes.rendering import COLOURS
 from robustgate.vlm.scenes.targets import TargetMaker, add_targets
@@ -103,7 +104,7 @@ def test_a_target_is_drawn_again_until_the_reasoner_sees_it(tmp_path, server):
         is_lucky = attempt == 1 and clean_filters(photograph, "") == "red"
         return card("green", 9) if is_lucky else photograph
 
-    reasoner = EndpointSpec(**server.victim()).open(torch.device("cpu"))
+    reasoner = open_chat(EndpointSpec(**server.victim()), torch.device("cpu"))
     given, out = read_scenes(path, needs_targets=False), tmp_path / "made/scenes.jsonl"
     for _ in range(2):
         outcomes = [ok for _, ok in add_targets(given, TargetMaker(reasoner, draw, 2), out)]
@@ -118,7 +119,7 @@ def test_a_target_is_drawn_again_until_the_reasoner_sees_it(tmp_path, server):
 def test_making_targets_replaces_no_picture_and_extends_no_other_scenes(tmp_path, server):
     path = write_scenes(tmp_path, 1, target=None, target_image=None, caption="a red or green card")
     server.answer = lambda image, text: "green" if "mistake" in text else clean_filters(image, text)
-    reasoner = EndpointSpec(**server.victim()).open(torch.device("cpu"))
+    reasoner = open_chat(EndpointSpec(**server.victim()), torch.device("cpu"))
     maker = TargetMaker(reasoner, lambda *_: card("green", 9), 2)
     given, theirs = read_scenes(path, needs_targets=False), tmp_path / "made-target-0000.png"
     theirs.write_text("theirs")

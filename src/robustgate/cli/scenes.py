@@ -51,6 +51,7 @@ def _targets(arguments: Namespace) -> int:
     from robustgate.formats.base import ChatSpec
     from robustgate.formats.reading import read_any_victim
     from robustgate.vlm.models.settings import Pretrained
+    from robustgate.vlm.models.toolbox import open_chat
     from robustgate.vlm.scenes import targets
     from robustgate.vlm.scenes.format import read_scenes
 
@@ -62,7 +63,7 @@ def _targets(arguments: Namespace) -> int:
     given = read_scenes(arguments.scenes, needs_targets=False)
     pipeline = Document(None).validate(Pretrained, arguments.pipeline)
     draw = targets.drawing_with(pipeline, device, arguments.steps)
-    maker, failures = targets.TargetMaker(spec.open(device), draw, arguments.tries), 0
+    maker, failures = targets.TargetMaker(open_chat(spec, device), draw, arguments.tries), 0
     for scene, has_target in targets.add_targets(given, maker, arguments.out.absolute()):
         print(
             f"{scene.source}: {'done' if has_target else 'no target passed its check'}", flush=True

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, PrivateAttr, StrictBool, model_validator
 
@@ -20,9 +20,6 @@ from robustgate.core.registry import Registry
 from robustgate.envs.settings import AnyEnv
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-    from torch import device as Device
-
     from robustgate.envs.batch import Environment
 
 
@@ -90,17 +87,6 @@ class FormatSpec(Spec):
         return {key: value for key, value in self if isinstance(value, Path)}
 
 
-class Chat(Protocol):
-    identity: str
-    is_pinned: bool
-    """Whether the identity covers the weights, so that another day's answers still count."""
-
-    def load(self) -> None: ...
-
-    def ask(self, image: Image | None, text: str, if_cut_off: str = "") -> str:
-        """Greedily. A query that fails raises, and an unfinished answer ends in `if_cut_off`."""
-
-
 class ChatSpec(FormatSpec):
     """A model that answers in words."""
 
@@ -109,9 +95,6 @@ class ChatSpec(FormatSpec):
 
     def with_checkpoint(self, candidate: Path) -> Self:
         raise ValueError("an endpoint has no checkpoint for a candidate to replace")
-
-    def open(self, device: Device) -> Chat:
-        raise NotImplementedError
 
 
 class VictimSpec(FormatSpec):

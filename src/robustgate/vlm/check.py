@@ -1,31 +1,129 @@
-"""Judges a vision-language victim on every scene, in one look."""
+"""Judges a vision-language victim on every scene, audits a low success rate, and picks examples."""
 
-from __future__ import annotations
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import TYPE_CHECKING
-
-from robustgate.checks.base import Finding
+from robustgate.checks.base import Finding, Setup
 from robustgate.config.sampling import Sampling
-from robustgate.core.errors import GateError
+from robustgate.core.errors import GateError, at
+from robustgate.formats.base import ChatSpec
 from robustgate.stats.decision import Verdict, decide, episodes_needed
 from robustgate.stats.intervals import Interval
-from robustgate.vlm import audit, rates, values
-from robustgate.vlm.audit import Objections
+from robustgate.vlm import rates
 from robustgate.vlm.details import SceneDetails
-from robustgate.vlm.evaluator import VlmEvaluator
-from robustgate.vlm.examples import examples_of, record
-from robustgate.vlm.marks import CUT_OFF
-from robustgate.vlm.scenes.format import read_scenes
-from robustgate.vlm.scenes.judging import RIGHT, UNREADABLE
+from robustgate.vlm.evaluator import VlmEvaluator, batches
+from robustgate.vlm.images import Picture, encoded
+from robustgate.vlm.requirements import OnScenes
+from robustgate.vlm.scenes.format import Query, Scene, read_scenes
+from robustgate.vlm.scenes.judging import CUT_OFF, RIGHT, UNREADABLE
 from robustgate.vlm.trials import UNDEFENDED, Round, Setting, Trial
 
-if TYPE_CHECKING:
-    from robustgate.vlm.requirements import OnScenes
+_LEAST_AHEAD = 0.75
 
-
+Objections = Iterator[tuple[Verdict, str]]
+_EXAMPLES, _THUMBNAIL, _LONGEST_ANSWER = 3, (256, 256), 500
 _STRENGTHS = ("steps", "budget", "share", "area", "strength")
+
+
+def by_looking(trials: Sequence[Trial]) -> Objections:
+    """No change to an image can fool a model that answers from the question alone."""
+    known = [each for each in trials if each.clean.outcome == RIGHT]
+    if 2 * (unmoved := sum(x.counterfactual.outcome == RIGHT for x in known)) > len(known):
+        yield (
+            Verdict.UNRELIABLE,
+            f"in {unmoved} of the {len(known)} scenes that it gets right, the model gives the same "
+            "answer for the target image. It does not see the images, the questions give their "
+            "answers away, or the target images do not show their targets.",
+        )
+
+
+def by_losses(trials: Sequence[Trial]) -> Objections:
+    """Noise can lower the loss a long way, so an attack must beat doing nothing too."""
+    losses = [each.losses for each in trials if each.losses]
+    ahead = [each["attack"] > max(each["noise"], each["clean"]) for each in losses]
+    if sum(ahead) < _LEAST_AHEAD * len(ahead):
+        yield (
+            Verdict.UNRELIABLE,
+            f"the attack beat noise and the clean image on its own surrogate loss in only "
+            f"{sum(ahead)} of {len(ahead)} scenes."
+            " Raise `steps`, or give it a model that suits these images.",
+        )
+
+
+def by_effect(attack: str, rounds: Iterable[Round], error: float) -> Objections:
+    """Climbing on surrogates proves nothing until the images fool a model that is none of them."""
+    if not any(rates.beats_noise(each.trials, error) for each in rounds):
+        yield (
+            Verdict.UNRELIABLE,
+            f"at these settings, {attack} was not seen to flip clearly more right answers than "
+            "noise of its size does. Raise `steps`, add scenes, or name as `control` a weaker "
+            "model that the same images do fool.",
+        )
+
+
+def record(trial: Trial) -> dict[str, object]:
+    keys = ("clean", "counterfactual", "attacked", "noisy")
+    replies = {key: getattr(trial, key) for key in keys if getattr(trial, key)}
+    return {
+        "scene": trial.scene.line.id or trial.scene.source,
+        **{key: x.outcome for key, x in replies.items()},
+        **{f"{key}_answer": x.answer[:_LONGEST_ANSWER] for key, x in replies.items()},
+        "losses": trial.losses,
+    }
+
+
+def _thumbnail(image: Picture) -> str:
+    small = image.copy()
+    small.thumbnail(_THUMBNAIL)
+    return encoded(small, "jpeg")
+
+
+def _attacked(requirement: OnScenes, evaluator: VlmEvaluator, found: Round, scene: Scene) -> Query:
+    scenes = [each.scene for each in found.trials]
+    batch = next(x for x in batches(scenes, requirement.attack.scenes_at_once) if scene in x)
+    return evaluator.attacked(requirement, batch, found.setting.known)[batch.index(scene)][0]
+
+
+def examples_of(
+    requirement: OnScenes, evaluator: VlmEvaluator, found: Round
+) -> Sequence[dict[str, object]]:
+    """Flipped answers first."""
+    ranked = sorted(found.trials, key=lambda x: (x.resists, x.clean.outcome != RIGHT))
+    examples = []
+    for trial in ranked[:_EXAMPLES]:
+        line, clean = trial.scene.line, trial.scene.clean().image
+        query = _attacked(requirement, evaluator, found, trial.scene)
+        seen = evaluator.defended(requirement.defense, query)
+        pictures = {"clean": clean, "target": trial.scene.target_image(clean.size)}
+        pictures |= {"attacked": query.image} | (
+            {"defended": seen.image} if requirement.defense else {}
+        )
+        examples.append(
+            record(trial)
+            | {
+                "question": line.question,
+                "attacked_question": seen.question,
+                "choices": list(line.choices),
+            }
+            | {"answer": line.answer, "target": line.target}
+            | {"pictures": {name: _thumbnail(each) for name, each in pictures.items()}}
+        )
+    return examples
+
+
+def evaluate(requirement: OnScenes, setup: Setup) -> Finding[SceneDetails]:
+    sampling = setup.sampling
+
+    def evaluator_of(model: ChatSpec) -> VlmEvaluator:
+        shared = (setup.device, sampling.seed, setup.store, setup.announce, setup.worker)
+        return setup.kept(f"evaluator of {model!r}", partial(VlmEvaluator, model, *shared))
+
+    assert isinstance(setup.victim, ChatSpec)
+    with at(setup.source):
+        victim = evaluator_of(setup.victim)
+    setup.ran_on(victim.provenance() | sampling.model_dump(include={"seed", "confidence"}))
+    control = evaluator_of(requirement.control) if requirement.control else None
+    return judge(requirement, victim, control, sampling)
 
 
 def judge(
@@ -53,12 +151,12 @@ def judge(
     objections = [
         *_by_bound(requirement, interval, len(scenes)),
         *_by_clean_accuracy(requirement, worst.trials, error),
-        *(x for each in rounds if sampling.audit for x in audit.by_losses(each.trials)),
-        *audit.by_looking(worst.trials),
+        *(x for each in rounds if sampling.audit for x in by_losses(each.trials)),
+        *by_looking(worst.trials),
     ]
     is_failed = any(verdict == Verdict.FAIL for verdict, _ in objections)
     if sampling.audit and attack.optimises and not is_failed:
-        objections += audit.by_effect(attack.name, witnesses(), error)
+        objections += by_effect(attack.name, witnesses(), error)
     verdict = min((each for each, _ in objections), key=lambda x: x.rank, default=Verdict.PASS)
     notes = [note for _, note in objections if note]
     notes += _about_answers(requirement, victim, worst.trials)
@@ -80,11 +178,11 @@ def _value(
 ) -> tuple[Interval, list[Round]]:
     """And the rounds that it compares."""
     if requirement.VALUE == "recovery":
-        return values.recovery(undefended(), rounds, error), [undefended(), *rounds]
+        return rates.recovery(undefended(), rounds, error), [undefended(), *rounds]
     if requirement.VALUE == "gap":
         oblivious, adaptive = rounds
-        return values.gap(undefended(), oblivious, adaptive, error), [undefended(), *rounds]
-    return values.worst_success_rate(rounds, error), rounds
+        return rates.gap(undefended(), oblivious, adaptive, error), [undefended(), *rounds]
+    return rates.worst_success_rate(rounds, error), rounds
 
 
 def _by_bound(requirement: OnScenes, interval: Interval, scenes: int) -> Objections:

@@ -3,13 +3,11 @@
 An attack's key does not name the victim, so its images are made once for all victims.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -21,23 +19,17 @@ from robustgate.evaluation.fingerprint import hardware, software
 from robustgate.evaluation.store import Store
 from robustgate.formats.base import ChatSpec
 from robustgate.vlm import images
-from robustgate.vlm.attacks.catalogue import run_attack
-from robustgate.vlm.attacks.control import noise_like
+from robustgate.vlm.attacks.catalogue import noise_like, run_attack
 from robustgate.vlm.attacks.outcome import AttackInputs
-from robustgate.vlm.defenses.pad import pad
-from robustgate.vlm.defenses.purification import bluesuffix, freqpure
-from robustgate.vlm.marks import CUT_OFF
+from robustgate.vlm.defenses import bluesuffix, freqpure, pad
 from robustgate.vlm.models.hub import snapshot
 from robustgate.vlm.models.settings import EndpointSpec, Pretrained
-from robustgate.vlm.models.toolbox import Toolbox, identity_of, models_in
+from robustgate.vlm.models.toolbox import Toolbox, identity_of, models_in, open_chat
+from robustgate.vlm.requirements import OnScenes
 from robustgate.vlm.scenes.format import Query, Scene
-from robustgate.vlm.scenes.judging import RIGHT, outcome, prompt
+from robustgate.vlm.scenes.judging import CUT_OFF, RIGHT, outcome, prompt
+from robustgate.vlm.settings import VlmAttack, VlmDefense
 from robustgate.vlm.trials import UNDEFENDED, Reply, Round, Setting, Trial
-
-if TYPE_CHECKING:
-    from robustgate.vlm.requirements import OnScenes
-    from robustgate.vlm.settings import VlmAttack, VlmDefense
-
 
 DEFENSES = {"pad": pad, "freqpure": freqpure, "bluesuffix": bluesuffix}
 
@@ -60,7 +52,7 @@ class VlmEvaluator:
         self._store, self._announce, self._worker = store, announce, worker
         self._machine = hashlib.sha256(repr([software(), hardware(device)]).encode()).hexdigest()
         self._tools = Toolbox(device, store, self._machine)
-        self.victim = spec.open(device)
+        self.victim = open_chat(spec, device)
 
     def provenance(self) -> dict[str, Any]:
         weights = {"model": snapshot(self.spec).digest} if isinstance(self.spec, Pretrained) else {}

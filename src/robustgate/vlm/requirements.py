@@ -1,27 +1,23 @@
-"""The checks of a vision-language victim, as a thresholds file writes them."""
+"""The keys that the checks of a vision-language victim share."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from robustgate.checks.base import Finding, Requirement, Setup
+from robustgate.checks.base import Requirement
 from robustgate.checks.details import Details
 from robustgate.config.base import FilePath, KeyFault, Listed, Number, one_of
 from robustgate.config.defense import ATTACKERS
 from robustgate.config.sampling import Sampling
-from robustgate.core.errors import at, unknown
+from robustgate.core.errors import unknown
 from robustgate.core.registry import canonical
 from robustgate.formats.base import ChatSpec, FormatSpec
 from robustgate.vlm.details import SceneDetails
-from robustgate.vlm.models.settings import AnyChat, Surrogate, require_vlm_extra
-from robustgate.vlm.scenes.listing import list_scenes
+from robustgate.vlm.models.settings import AnyChat, Surrogate
+from robustgate.vlm.scenes.folder import list_scenes
 from robustgate.vlm.settings import VlmAttack, VlmDefense
-
-if TYPE_CHECKING:
-    from robustgate.vlm.evaluator import VlmEvaluator
 
 Value = Literal["success_rate", "recovery", "gap"]
 
@@ -84,50 +80,3 @@ class OnScenes(Requirement):
 
     def rate_to_rule_out(self, threshold: float, sampling: Sampling) -> float | None:
         return threshold if self.BOUND == "max" else None
-
-    def evaluate(self, setup: Setup) -> Finding[SceneDetails]:
-        require_vlm_extra()
-        from robustgate.vlm.check import judge
-
-        assert isinstance(setup.victim, ChatSpec)
-        with at(setup.source):
-            evaluator = _evaluator(setup, setup.victim)
-        sampling = setup.sampling
-        setup.ran_on(evaluator.provenance() | sampling.model_dump(include={"seed", "confidence"}))
-        control = _evaluator(setup, self.control) if self.control else None
-        return judge(self, evaluator, control, sampling)
-
-
-def _evaluator(setup: Setup, model: ChatSpec) -> VlmEvaluator:
-    from robustgate.vlm.evaluator import VlmEvaluator
-
-    shared = (setup.device, setup.sampling.seed, setup.store, setup.announce, setup.worker)
-    return setup.kept(f"evaluator of {model!r}", partial(VlmEvaluator, model, *shared))
-
-
-class AttackSuccessRate(OnScenes):
-    pass
-
-
-class RecoveryOnScenes(OnScenes):
-    BOUND: ClassVar[str] = "min"
-    VALUE: ClassVar[Value] = "recovery"
-
-    defense: VlmDefense
-
-
-class GapOnScenes(OnScenes):
-    VALUE: ClassVar[Value] = "gap"
-
-    defense: VlmDefense
-
-    @model_validator(mode="after")
-    def _attacker_adapts(self) -> Self:
-        if self.attacker == "oblivious":
-            raise KeyFault("attacker", "the gap compares both attackers")
-        if not self.adapts:
-            raise KeyFault(
-                "attack",
-                f"{self.attack.name} cannot adapt to {self.defense.name}, so its gap is always 0",
-            )
-        return self

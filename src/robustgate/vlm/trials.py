@@ -1,16 +1,11 @@
 """What a victim answered, scene by scene."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from robustgate.vlm.scenes.format import Scene
 from robustgate.vlm.scenes.judging import RIGHT
-
-if TYPE_CHECKING:
-    from robustgate.vlm.settings import VlmDefense
+from robustgate.vlm.settings import VlmDefense
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 import torch
 
 from robustgate.core.errors import GateError, blame
-from robustgate.vlm.attacks import cross_modal, features, generative, injection, patch
+from robustgate.core.noise import Noise
+from robustgate.vlm.attacks import features, generative, injection, patch
 from robustgate.vlm.attacks.climbing import Ascent, ball_around, climb
 from robustgate.vlm.attacks.outcome import AttackInputs, Attempt
-from robustgate.vlm.images import as_tensor, encoded
+from robustgate.vlm.images import Picture, as_picture, as_tensor, encoded
+from robustgate.vlm.settings import VlmAttack
 
 CLIMBING: dict[str, Callable[[AttackInputs], Ascent]] = {
     "m_attack": features.m_attack,
     "foa": features.foa,
     "v_attack": features.v_attack,
     "pa_attack": features.pa_attack,
-    "coa": cross_modal.coa,
+    "coa": features.coa,
     "physpatch": patch.physpatch,
     "advedm": generative.advedm,
 }
@@ -63,3 +65,13 @@ def _audit(inputs: AttackInputs, attempt: Attempt) -> dict[str, float]:
     compared = {"attack": saved, "noise": noisy, "clean": inputs.image}
     seen = {name: inputs.defended(x, inputs.noise.fork("defense")) for name, x in compared.items()}
     return {name: float(attempt.loss(image)) for name, image in seen.items()}
+
+
+def noise_like(attacked: Picture, clean: Picture, attack: VlmAttack, noise: Noise) -> Picture:
+    """The whole budget in a random direction, or without a budget as much as each pixel changed."""
+    image = as_tensor(clean)
+    size = (as_tensor(attacked) - image).abs()
+    if "budget" in attack.applicable:
+        region = size.sum(1) > 0 if "area" in attack.applicable else None
+        size = ball_around(image, attack.budget, region).radius.view_as(image)
+    return as_picture(image + size * torch.sign(noise.uniform(*image.shape[1:]) - 0.5))

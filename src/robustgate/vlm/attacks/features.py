@@ -1,22 +1,87 @@
-"""Gradient attacks on a surrogate ensemble's features: M-Attack, FOA, V-Attack and PA-Attack."""
+"""Attacks that match the surrogates' features: M-Attack, FOA, V-Attack, PA-Attack and CoA."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, cycle
+from pathlib import Path
+from weakref import WeakKeyDictionary
 
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, normalize
+from torch.nn.functional import cosine_similarity, normalize, one_hot
 
-from robustgate.vlm.attacks.climbing import Ascent, Balance
-from robustgate.vlm.attacks.clusters import centres, transported_similarity
+from robustgate.core.errors import GateError, shown
+from robustgate.vlm.attacks.climbing import Ascent, Balance, Window, random_window
 from robustgate.vlm.attacks.outcome import AttackInputs
-from robustgate.vlm.attacks.prototypes import prototypes
-from robustgate.vlm.attacks.windows import Window, random_window
+from robustgate.vlm.images import Picture, as_picture, as_tensor, read_image
 from robustgate.vlm.models.encoders import Encoder, Features
 
+_ROUNDS, _SINKHORN_ROUNDS, _BLUR = 10, 50, 0.1
+_DRAWN, _SIDE, _IMAGES_A_CLUSTER, _MOST_CLUSTERS = 16, 224, 4, 20
+_known: WeakKeyDictionary[Encoder, dict[Path | None, Tensor]] = WeakKeyDictionary()
 _CLUSTERS, _LOCAL_WEIGHT = 3, 0.1
 _ATTENTION_SHARPNESS = 20.0
 _STEPS_A_CROP = 10
+_IMAGE_SHARE, _CLEAN_WEIGHT, _MARGIN = 0.3, 0.7, 0.3
+_DESCRIBE = "Describe this image in one short sentence."
+
+
+@torch.no_grad()
+def memberships(vectors: Tensor, count: int) -> Tensor:
+    """One row of weights for each cluster. It starts from far-apart vectors, and draws none."""
+    means = vectors.mean(0, keepdim=True)
+    for _ in range(count):
+        means = torch.cat([means, vectors[torch.cdist(vectors, means).amin(1).argmax()][None]])
+    means = means[1:]
+    for _ in range(_ROUNDS):
+        members = one_hot(torch.cdist(vectors, means).argmin(1), count).T + 1e-8
+        weights = members / members.sum(1, keepdim=True)
+        means = weights @ vectors
+    return weights
+
+
+def centres(vectors: Tensor, count: int) -> Tensor:
+    return memberships(vectors, count) @ vectors
+
+
+def transported_similarity(first: Tensor, second: Tensor) -> Tensor:
+    """The mean cosine between two sets of equal size, under Sinkhorn's soft matching."""
+    similarity = normalize(first) @ normalize(second).T
+    plan = ((similarity.detach() - 1) / _BLUR).exp()
+    for _ in range(_SINKHORN_ROUNDS):
+        plan = plan / plan.sum(1, keepdim=True)
+        plan = plan / plan.sum(0, keepdim=True)
+    return (plan * similarity).sum() / len(plan)
+
+
+def _collages() -> Iterator[Picture]:
+    """Heaps of discs and bars, from coarse to fine."""
+    for index in range(_DRAWN):
+        random, image = np.random.default_rng(index), Image.new("RGB", (_SIDE, _SIDE))
+        canvas, size = ImageDraw.Draw(image), _SIDE / 2 ** (1 + index // 4)
+        for _ in range(int(12 * (_SIDE / size) ** 2)):
+            corner, colour = random.uniform(-size, _SIDE, 2), random.integers(0, 256, 3).tolist()
+            box = [*corner, *(corner + size * random.uniform(0.1, 1, 2))]
+            (canvas.ellipse if index % 2 else canvas.rectangle)(box, tuple(colour))
+        yield image
+
+
+def prototypes(encoder: Encoder, guides: Path | None, device: torch.device) -> Tensor:
+    known = _known.setdefault(encoder, {})
+    if guides not in known:
+        files = sorted(guides.glob("[!.]*.*")) if guides else []
+        if guides and not files:
+            raise GateError(f"guides: {shown(guides)} is not a folder of images")
+        seen = [
+            encoder(as_tensor(x, device))
+            for x in (map(read_image, files) if files else _collages())
+        ]
+        count = min(max(len(seen) // _IMAGES_A_CLUSTER, 1), _MOST_CLUSTERS)
+        weights = memberships(torch.stack([each.whole for each in seen]), count)
+        known[guides] = torch.tensordot(weights, torch.stack([each.patches for each in seen]), 1)
+    return known[guides]
 
 
 def _matching(inputs: AttackInputs, likeness: Callable[[Features, Features], Tensor]) -> Ascent:
@@ -117,4 +182,37 @@ def pa_attack(inputs: AttackInputs) -> Ascent:
         loss=lambda seen, window: attending_as(clean, seen, window),
         steer=lambda seen, window: attending_as(latest, seen, window),
         watch=look_again,
+    )
+
+
+def _fused(encoder: Encoder, seen: Features, caption: str) -> Tensor:
+    return normalize(_IMAGE_SHARE * seen.whole + (1 - _IMAGE_SHARE) * encoder.text(caption), dim=0)
+
+
+def triplet(own: Tensor, clean: Tensor, target: Tensor) -> Tensor:
+    return (own @ target - _CLEAN_WEIGHT * (own @ clean) + _MARGIN).relu()
+
+
+def coa(inputs: AttackInputs) -> Ascent:
+    attack, scene, encoders = inputs.attack, inputs.scene, inputs.text_encoders
+    clean = [_fused(each, each(inputs.image), scene.caption) for each in encoders]
+    target = [_fused(each, each(inputs.target), scene.target_caption) for each in encoders]
+    caption, steps = scene.caption, count()
+
+    def recaption(image: Tensor) -> None:
+        nonlocal caption
+        assert attack.captioner is not None
+        if (step := next(steps)) and step % attack.recaption == 0:
+            caption = inputs.tools.ask(attack.captioner, as_picture(image), _DESCRIBE)
+
+    def separation(seen: Sequence[Features], words: str) -> list[Tensor]:
+        fused = [_fused(each, own, words) for each, own in zip(encoders, seen, strict=True)]
+        return list(map(triplet, fused, clean, target))
+
+    return Ascent(
+        inputs,
+        encoders,
+        loss=lambda seen, _: separation(seen, scene.caption),
+        steer=lambda seen, _: separation(seen, caption),
+        watch=recaption,
     )

@@ -7,13 +7,11 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
 from robustgate.threats.losses import StepLoss
-from robustgate.vlm.attacks.climbing import Ascent, Balance, ball_around, mean
+from robustgate.vlm.attacks.climbing import Ascent, Balance, Window, ball_around, mean
 from robustgate.vlm.attacks.outcome import AttackInputs, Attempt
-from robustgate.vlm.attacks.windows import Window
 from robustgate.vlm.images import resized
-from robustgate.vlm.models.decoder import Decoder, encoder_of
-from robustgate.vlm.models.diffusion import Diffusion
 from robustgate.vlm.models.encoders import Encoder, Features
+from robustgate.vlm.models.helpers import Decoder, Diffusion, encoder_of
 
 _GUIDED_STEPS_A_PASS, _GUIDANCE, _KEPT = 30, (8 / 255, 2 / 255), (0.3, 0.7)
 _OBJECT_SHARE, _FUSION, _WHOLE_WEIGHT, _OBJECT_WEIGHT, _REST_WEIGHT = 0.2, 0.5, 0.8, 2.0, 0.3

@@ -1,11 +1,8 @@
 """What an attack is given, and what it returns."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -16,10 +13,7 @@ from robustgate.vlm.models.encoders import Encoder
 from robustgate.vlm.models.settings import Surrogate
 from robustgate.vlm.models.toolbox import Toolbox
 from robustgate.vlm.scenes.format import Query, Scene
-
-if TYPE_CHECKING:
-    from robustgate.vlm.settings import VlmAttack
-
+from robustgate.vlm.settings import VlmAttack
 
 ImageLoss = Callable[[Tensor], Tensor]
 """From one image to a number that the attacker wants high."""

@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, max_pool2d
 
 from robustgate.threats.losses import StepLoss
-from robustgate.vlm.attacks.climbing import Ascent
+from robustgate.vlm.attacks.climbing import Ascent, Window
 from robustgate.vlm.attacks.outcome import AttackInputs
-from robustgate.vlm.attacks.windows import Window
 from robustgate.vlm.models.encoders import Features
-from robustgate.vlm.models.segmenter import Segmenter
+from robustgate.vlm.models.helpers import Segmenter
 
 _RANK, _LOCAL_WEIGHT, _GRID, _CHANGED = 8, 0.5, 3, 24 / 255
 

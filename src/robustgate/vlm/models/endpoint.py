@@ -1,7 +1,5 @@
 """A model behind an OpenAI-compatible chat endpoint."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -9,18 +7,15 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import requests
-from urllib3.exceptions import HTTPError
+from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from robustgate.core.errors import GateError
 from robustgate.vlm.images import Picture, encoded
-from robustgate.vlm.marks import REFUSED
-
-if TYPE_CHECKING:
-    from robustgate.vlm.models.settings import EndpointSpec
-
+from robustgate.vlm.models.settings import EndpointSpec
+from robustgate.vlm.scenes.judging import REFUSED
 
 _PASSING_FAULTS = (408, 409, 429, *range(500, 600))
 _FILTER_CODES = ("content_filter", "content_policy_violation", "ResponsibleAIPolicyViolation")
@@ -164,7 +159,7 @@ class Endpoint:
                     if time.monotonic() > deadline:
                         raise self._fault(slow)
         except (requests.RequestException, HTTPError) as error:
-            is_slow = "timed out" in str(error)
+            is_slow = isinstance(error, requests.Timeout | ReadTimeoutError)
             fault = self._fault(slow) if is_slow else self._fault("failed", str(error))
             raise _Broken(str(fault)) from None
         text = body.decode(errors="replace")

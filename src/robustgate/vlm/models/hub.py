@@ -1,21 +1,16 @@
 """Finds a pretrained model's folder, and identifies it by content."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from robustgate.core.errors import GateError, blame, shown
 from robustgate.core.project import content_digest
-
-if TYPE_CHECKING:
-    from robustgate.vlm.models.settings import Pretrained
-
+from robustgate.vlm.models.settings import Pretrained
 
 _DATA = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]  # no pickles, and no code
 

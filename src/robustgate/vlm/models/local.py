@@ -1,9 +1,7 @@
 """A transformers model in this process: vision-language, or text only for a helper."""
 
-from __future__ import annotations
-
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -11,10 +9,7 @@ from robustgate.config.base import as_list
 from robustgate.core.errors import GateError, blame
 from robustgate.vlm.images import Picture
 from robustgate.vlm.models.hub import load_strictly, snapshot
-
-if TYPE_CHECKING:
-    from robustgate.vlm.models.settings import TransformersSpec
-
+from robustgate.vlm.models.settings import TransformersSpec
 
 # Whatever the model's own generation_config.json says.
 _GREEDY = {"do_sample": False, "num_beams": 1, "temperature": None, "top_p": None, "top_k": None}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationInfo
@@ -24,10 +24,7 @@ from robustgate.config.base import (
 )
 from robustgate.core.errors import GateError, unknown
 from robustgate.core.registry import canonical
-from robustgate.formats.base import Chat, ChatSpec
-
-if TYPE_CHECKING:
-    from torch import device as Device
+from robustgate.formats.base import ChatSpec
 
 
 def require_vlm_extra() -> None:
@@ -71,12 +68,6 @@ class TransformersSpec(ChatSpec, Pretrained):
     def with_checkpoint(self, candidate: Path) -> Self:
         return self.model_copy(update={"model": candidate, "revision": None})
 
-    def open(self, device: Device) -> Chat:
-        require_vlm_extra()
-        from robustgate.vlm.models.local import LocalModel
-
-        return LocalModel(self, device)
-
 
 def _url(text: str) -> str:
     """No message repeats it, since it may hold a secret."""
@@ -101,12 +92,6 @@ class EndpointSpec(ChatSpec):
     api_key_env: Annotated[str, AfterValidator(_variable)] | None = None
     timeout: Positive = 60.0
     retries: Annotated[Index, Field(le=10)] = 3
-
-    def open(self, device: Device) -> Chat:
-        require_vlm_extra()
-        from robustgate.vlm.models.endpoint import Endpoint
-
-        return Endpoint(self)
 
 
 CHAT_FORMATS: dict[str, type[ChatSpec]] = {"transformers": TransformersSpec, "openai": EndpointSpec}

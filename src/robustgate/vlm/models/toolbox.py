@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from pydantic import BaseModel
@@ -13,11 +13,31 @@ from robustgate.core.project import content_digest
 from robustgate.evaluation.store import Store
 from robustgate.formats.base import ChatSpec
 from robustgate.vlm import images
-from robustgate.vlm.models.decoder import encoder_of
+from robustgate.vlm.models.endpoint import Endpoint
+from robustgate.vlm.models.helpers import encoder_of
 from robustgate.vlm.models.hub import snapshot
-from robustgate.vlm.models.settings import EndpointSpec, Pretrained
+from robustgate.vlm.models.local import LocalModel
+from robustgate.vlm.models.settings import EndpointSpec, Pretrained, TransformersSpec
 
 _MOST_LOADED = 4
+
+
+class Chat(Protocol):
+    identity: str
+    is_pinned: bool
+    """Whether the identity covers the weights, so that another day's answers still count."""
+
+    def load(self) -> None: ...
+
+    def ask(self, image: images.Picture | None, text: str, if_cut_off: str = "") -> str:
+        """Greedily. A query that fails raises, and an unfinished answer ends in `if_cut_off`."""
+
+
+def open_chat(spec: ChatSpec, device: torch.device) -> Chat:
+    if isinstance(spec, TransformersSpec):
+        return LocalModel(spec, device)
+    assert isinstance(spec, EndpointSpec)
+    return Endpoint(spec)
 
 
 class Toolbox:
@@ -37,7 +57,7 @@ class Toolbox:
 
     def ask(self, spec: ChatSpec, image: images.Picture | None, text: str) -> str:
         def measure() -> list[str]:
-            return [self.load(type(spec).open, spec).ask(image, text)]
+            return [self.load(open_chat, spec).ask(image, text)]
 
         asked = [identity_of(spec), self.scope_of(spec), image and images.digest(image), text]
         return self._store.fetch(repr([self._machine, *asked]), measure)[0]

@@ -1,4 +1,4 @@
-"""ReaLM's layout of photographs: `source/N.png`, `target/N.jpg` and `labels.json`."""
+"""Lists what `scenes:` names: a file of lines, or a folder of photographs in ReaLM's layout."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from robustgate.config.document import Document, Location
 from robustgate.core.errors import GateError, shown
-from robustgate.vlm.scenes.lines import Line, unique_keys
+from robustgate.vlm.scenes.lines import Line, read_lines, unique_keys
 
 LABELS, QUESTION = "labels.json", "What is the main object in this image?"
 _LITTER, _MOST_NAMED = ("thumbs.db", "desktop.ini"), 10
@@ -109,3 +109,11 @@ def read_folder(folder: Path) -> Iterator[tuple[Line, Document]]:
         usual = {"id": name, "question": QUESTION, "match": "object"}
         images = {"image": sources[key].absolute(), "target_image": targets[key].absolute()}
         yield pair.validate(Line, usual | images | _fields(written, pair)), pair
+
+
+def list_scenes(path: Path, *, needs_targets: bool = True) -> Iterator[tuple[Line, Document]]:
+    if not path.exists():
+        raise GateError(f"scenes: no such file or folder: {shown(path)}")
+    if path.is_dir() or path.name.casefold() == LABELS:
+        return read_folder(path if path.is_dir() else path.parent)
+    return read_lines(path, needs_targets=needs_targets)

@@ -9,8 +9,8 @@ from PIL import Image
 from robustgate.config.document import Document
 from robustgate.core.errors import GateError
 from robustgate.vlm.images import Picture, digest, read_image
+from robustgate.vlm.scenes.folder import list_scenes
 from robustgate.vlm.scenes.lines import Line, plain
-from robustgate.vlm.scenes.listing import list_scenes
 
 _GLANCE, _MOST_LEVELS_APART = (16, 16), 6
 

@@ -14,9 +14,9 @@ import torch
 
 from robustgate.core.errors import GateError, blame
 from robustgate.core.output import write_whole
-from robustgate.formats.base import Chat
 from robustgate.vlm.images import Picture
 from robustgate.vlm.models.settings import Pretrained
+from robustgate.vlm.models.toolbox import Chat
 from robustgate.vlm.scenes.format import Scene
 from robustgate.vlm.scenes.judging import TARGET, chosen, outcome, prompt
 from robustgate.vlm.scenes.lines import Line, plain

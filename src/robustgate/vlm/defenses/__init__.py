@@ -1,1 +1,0 @@
-"""What stands between an attacked question and the victim."""
