@@ -1,6 +1,6 @@
 """Prints docs/reference.md from the registries. `make schemas` runs it."""
 
-from robustgate.cli.list import registries
+from robustgate.cli.describing import registries
 
 PAGES = {
     "attacks": ("threats.md", "Settings"),

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from robustgate import Gate
-from robustgate.cli import doctor
+from robustgate.cli import setting_up
 from tests.project import ROOT
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="this torch brings no triton")
@@ -75,5 +75,5 @@ def test_a_robot_walks_and_a_hard_shove_fells_it():
 def test_doctor_holds_versions_only_to_the_extras_in_use(monkeypatch, capsys, other, fits):
     extra = [f'{line}; extra == "old"' for line in (other, "mujoco<1")]
     monkeypatch.setattr(metadata, "requires", lambda _: ["pytest>=1", *extra])
-    assert doctor._versions_fit() == fits
+    assert setting_up._versions_fit() == fits
     assert ("pip install 'mujoco<1'" not in capsys.readouterr().out) == fits

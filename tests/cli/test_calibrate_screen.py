@@ -10,7 +10,7 @@ import yaml
 from torch import nn
 
 from robustgate import Decision, Gate, RequirementNotMet
-from robustgate.cli import calibrate_screen
+from robustgate.cli import calibrating
 from robustgate.cli.main import main
 from robustgate.stats.screen_bounds import ScreenBounds, balanced_accuracy, propose_bounds
 from tests.toys import LinearWorld, Track, toy
@@ -89,7 +89,7 @@ def test_the_bounds_sort_checkpoints_that_they_were_not_set_on(capsys):
 def test_checkpoints_that_support_no_bound_are_refused(
     victim, arguments, cause, capsys, monkeypatch
 ):
-    monkeypatch.setattr(calibrate_screen, "_LOGGED_EPISODES", 4)
+    monkeypatch.setattr(calibrating, "_LOGGED_EPISODES", 4)
     text = Path("fair.yaml").read_text()
     Path("other.yaml").write_text(text.replace("length: 12", "length: 13"))
     Path("contrary.yaml").write_text(text.replace("checkpoint: fair", "checkpoint: contrary"))

@@ -10,7 +10,7 @@ import yaml
 
 from robustgate import Gate
 from robustgate.checks.base import CHECKS
-from robustgate.cli import doctor
+from robustgate.cli import setting_up
 from robustgate.cli.main import main
 from robustgate.config.defense import DEFENSES
 from robustgate.threats.base import THREATS
@@ -122,8 +122,8 @@ def test_list_names_everything(capsys):
 
 @pytest.mark.parametrize(("back_end", "status"), [("", 0), ("disable", 1)])
 def test_doctor_gives_cures(monkeypatch, capsys, back_end, status):
-    simulators = {"dmc": doctor._SIMULATORS["dmc"], "box2d": ("not_installed", "")}
-    monkeypatch.setattr(doctor, "_SIMULATORS", simulators)
+    simulators = {"dmc": setting_up._SIMULATORS["dmc"], "box2d": ("not_installed", "")}
+    monkeypatch.setattr(setting_up, "_SIMULATORS", simulators)
     monkeypatch.setitem(os.environ, "MUJOCO_GL", back_end)
     assert main(["doctor"]) == status
     output = capsys.readouterr().out

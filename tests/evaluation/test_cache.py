@@ -190,8 +190,8 @@ def test_what_only_shows_late_or_behind_a_defense_misses_too(project):
 def test_the_progress_report_of_a_long_run_is_no_input(project):
     project.write(
         "conftest.py",
-        "import time, tests.toys, robustgate.plugin.progress as progress\n"
-        "progress._PERIOD_SECONDS = 0.02\n"
+        "import time, tests.toys, robustgate.plugin.recorder as recorder\n"
+        "recorder._PERIOD_SECONDS = 0.02\n"
         "tests.toys.Track.misbehave = lambda _, *given: time.sleep(0.003) or given\n",
     )
     project.thresholds(CHECK)

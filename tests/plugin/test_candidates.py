@@ -8,7 +8,7 @@ import yaml
 from robustgate.api.thresholds import read_thresholds
 from robustgate.cli.main import main
 from robustgate.core.errors import GateError
-from robustgate.plugin.candidates import with_candidates
+from robustgate.plugin.collection import with_candidates
 from tests.toys import toy
 
 

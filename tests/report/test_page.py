@@ -11,11 +11,9 @@ from lxml import html
 from robustgate import Gate
 from robustgate.checks.wording import apart, budget_text, percent
 from robustgate.core.output import OWED, is_ours
-from robustgate.report import coverage
-from robustgate.report.coverage import untested
 from robustgate.report.files import write_reports
-from robustgate.report.result import Run
-from robustgate.report.text import sentence
+from robustgate.report.html import untested
+from robustgate.report.result import Run, sentence
 from robustgate.vlm.details import SceneDetails
 from tests.project import ROOT
 from tests.toys import toy
@@ -106,7 +104,9 @@ def test_a_pass_on_a_screen_alone_says_so_first(tmp_path, kept):
 
 
 def test_a_vision_language_model_has_gaps_of_its_own(kept, monkeypatch):
-    monkeypatch.setattr(coverage, "details_of", lambda _: SceneDetails.model_construct())
+    monkeypatch.setattr(
+        "robustgate.report.html.details_of", lambda _: SceneDetails.model_construct()
+    )
     gaps = untested([replace(kept, params={"attack": "figstep"})])
     assert "a note in the question" in gaps and "text in the image" not in gaps
 

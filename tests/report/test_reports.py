@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from lxml import etree, html
 
-from robustgate.report import figures
 from robustgate.report.files import write_reports
+from robustgate.report.html import sections
 from robustgate.report.reading import read_run
 from robustgate.report.result import Result, Run
 from tests.toys import toy
@@ -51,12 +51,12 @@ def test_a_chart_that_cannot_be_drawn_loses_no_verdict(tmp_path, monkeypatch):
     point = {"budget": 0, "retention": 1, "low": 1, "high": 1}
     details = {"curve": [point, point | {"budget": 1, "retention": None}]}
     result = Result("a", "toy", "nauc", "pass", {"attack": "pgd"}, value=1.0, details=details)
-    monkeypatch.setattr(figures, "as_svg", lambda _: 1 / 0)
+    monkeypatch.setattr("robustgate.report.html.as_svg", lambda _: 1 / 0)
     write_reports(Run((result,)), tmp_path)
     page = (tmp_path / "index.html").read_text()
     assert "verdict: pass" in page
     assert "a: no picture" in page
-    assert figures.sections([result])["Retention against budget"]
+    assert sections([result])["Retention against budget"]
 
 
 def test_a_picture_that_cannot_be_drawn_changes_no_verdict(project):

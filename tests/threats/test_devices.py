@@ -9,7 +9,7 @@ import torch
 
 from robustgate import Gate, Noise
 from robustgate.config.defense import Defense
-from robustgate.defenses.rolling import Smoothing
+from robustgate.defenses.chain import Smoothing
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.policy.controller import Timestep
 from robustgate.policy.player import Player

@@ -217,6 +217,8 @@ def test_a_secret_in_the_yaml_is_refused_without_repeating_it(server, secret):
 
 
 def test_the_core_does_not_import_its_libraries():
-    code = "import sys, robustgate.api.gate, robustgate.report.files, robustgate.cli.scenes as _; "
+    code = (
+        "import sys, robustgate.api.gate, robustgate.report.files, robustgate.cli.measuring as _; "
+    )
     code += "sys.exit(any(x in sys.modules for x in ('diffusers', 'transformers')))"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -5,39 +5,37 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from robustgate.cli import (
-    cache,
-    calibrate,
-    doctor,
-    init,
-    list,
-    rank,
-    record,
-    replay,
-    report,
-    scenes,
-    schema,
-    sweep,
-    validate,
-)
+from robustgate.cli import calibrating, describing, measuring, reporting, setting_up
 from robustgate.core.errors import GateError
 from robustgate.core.output import as_lines
 from robustgate.core.secrets import hidden
 
-_COMMANDS = (
-    *(init, doctor, validate, list, schema),
-    *(calibrate, rank, sweep, record, scenes, replay, report, cache),
-)
+_COMMANDS = {
+    "init": (setting_up.run_init, setting_up.init_arguments),
+    "doctor": (setting_up.run_doctor, None),
+    "validate": (describing.run_validate, describing.validate_arguments),
+    "list": (describing.run_list, None),
+    "schema": (describing.run_schema, describing.schema_arguments),
+    "calibrate": (calibrating.run_calibrate, calibrating.calibrate_arguments),
+    "rank": (measuring.run_rank, measuring.rank_arguments),
+    "sweep": (measuring.run_sweep, measuring.sweep_arguments),
+    "record": (calibrating.run_record, calibrating.record_arguments),
+    "scenes": (measuring.run_scenes, measuring.scenes_arguments),
+    "replay": (reporting.run_replay, reporting.replay_arguments),
+    "report": (reporting.run_report, reporting.report_arguments),
+    "cache": (measuring.run_cache, measuring.cache_arguments),
+}
+"""Each function's docstring is its command's help."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="robustgate")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2]
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    for name, (run, add_arguments) in _COMMANDS.items():
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        if add_arguments:
+            add_arguments(command)
+        command.set_defaults(run=run)
     parsed = parser.parse_args(arguments)
     sys.path.append(str(Path.cwd()))  # for `package.module:object`, as under `python -m pytest`
     try:

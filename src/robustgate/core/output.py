@@ -85,6 +85,13 @@ def require_ours(paths: Iterable[Path], cure: str = "name another place with --o
         )
 
 
+class CannotWrite(GateError):
+    """Its argument is the path, with the reason."""
+
+    def __str__(self) -> str:
+        return f"cannot write {self.args[0]}"
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft to write, which takes the place of `path` only if the block ends well."""
@@ -94,7 +101,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield draft
         draft.replace(path)
     except OSError as error:
-        raise GateError(f"cannot write {path}: {error.strerror or error}") from None
+        raise CannotWrite(f"{path}: {error.strerror or error}") from None
     finally:
         with suppress(OSError):
             draft.unlink()

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from robustgate.plugin.options import add_options, asks_for_gate
+from robustgate.plugin.options import Survey, add_options, asks_for_gate
 from robustgate.plugin.own_gates import OwnGates
 from robustgate.plugin.recorder import RunRecorder
-from robustgate.plugin.selection import Survey
 
 if TYPE_CHECKING:
     from robustgate.api.gate import Gate
@@ -90,9 +89,7 @@ def _worker(config: pytest.Config) -> "Worker":
         from robustgate.plugin.worker import Worker
 
         recorder = config.stash.get(_RECORDER, None)
-        own_gates = _own_gates(config)
-        own_gates.worker = Worker(config, recorder, config.stash[_SURVEY], own_gates)
-        config.stash[_WORKER] = own_gates.worker
+        config.stash[_WORKER] = Worker(config, recorder, config.stash[_SURVEY], _own_gates(config))
         config.pluginmanager.register(config.stash[_WORKER], "robustgate-worker")
     return config.stash[_WORKER]
 

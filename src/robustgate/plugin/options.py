@@ -1,9 +1,13 @@
-"""The plugin's options, each with its ini twin. Every pytest run imports this, so it is light."""
+"""What a run was asked for: the options with their ini twins, and all that pytest collected.
+
+Every pytest run imports this, so it is light.
+"""
 
 import os
 import re
 import shlex
 from argparse import Namespace
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +35,7 @@ _OPTIONS: dict[str, tuple[str, bool, Any, str]] = {
     "ray": ("ADDRESS", False, "", "run the episodes on this Ray cluster; `local` starts one"),
     "shard": ("I/N", False, "", "run only the I-th of N parts of the gate"),
 }
+Place = tuple[Path, tuple[str, ...]]
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -139,3 +144,29 @@ def only_looks(config: pytest.Config) -> bool:
     flags = ("collectonly", "help", "version", "markers", "showfixtures", "show_fixtures_per_test")
     arguments = typed_arguments(config)
     return any(getattr(arguments, flag, False) for flag in (*flags, "cacheshow"))
+
+
+def place_of(node: pytest.Item | pytest.Collector) -> Place:
+    """Unlike a node's id or identity, this outlasts other plugins and a second collection."""
+    return node.path, tuple(each.name for each in node.listchain() if each.path == node.path)
+
+
+class Survey:
+    """All that pytest found, before node ids, `--lf` or a hook chose among it."""
+
+    def __init__(self) -> None:
+        self.opened: dict[Place, pytest.Collector] = {}
+        self.found: dict[Place, pytest.Item | pytest.Collector] = {}
+        self.spare: set[Place] = set()
+        """Cases of a test for `others` whose requirement another test takes."""
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        # `--lf` reports the files that it skips as empty.
+        if report.result or not report.passed or not collector.config.getoption("lf", False):
+            self.opened[place_of(collector)] = collector
+        self.found |= {place_of(each): each for each in report.result}
+        return report

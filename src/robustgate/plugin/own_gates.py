@@ -25,7 +25,6 @@ from robustgate.plugin.options import GATE_FOLDER, Options
 if TYPE_CHECKING:
     from robustgate.api.gate import Gate
     from robustgate.plugin.collection import Catalogue
-    from robustgate.plugin.worker import Worker
     from robustgate.report.result import Result
 
 
@@ -33,7 +32,8 @@ class OwnGates:
     def __init__(self, config: pytest.Config, arguments: Namespace) -> None:
         self._config, self._arguments = config, arguments
         self.process = os.getpid()
-        self.worker: Worker | None = None
+        self.test_using: Callable[[Gate, str, pytest.Item], Callable[[Result], None]] | None = None
+        """Set once this process has gate tests. It returns what takes a gate's results."""
         self.outbox: dict[str, list[str]] = {"results": [], "problems": []}
         """What no test's report can carry to the recorder. The results are in JSON."""
         self._item: pytest.Item | None = None
@@ -46,10 +46,10 @@ class OwnGates:
         return Options.of(self._config, self._arguments)
 
     @cached_property
-    def _catalogue(self) -> "Catalogue":
+    def catalogue(self) -> "Catalogue":
         from robustgate.plugin.collection import Catalogue
 
-        return self.worker.catalogue if self.worker else Catalogue(self._options)
+        return Catalogue(self._options)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self._arguments = config.option
@@ -84,17 +84,15 @@ class OwnGates:
     def adopt(self, gate: "Gate") -> None:
         """Give the gate its candidate, and take its verdicts. It calls this before any work."""
         gate._record = None
-        if (self._item and not self.worker) or not self.covers(self._place):
+        if (self._item and not self.test_using) or not self.covers(self._place):
             return
-        name = self._catalogue.name_of(gate._as_written)
-        if self._item and self.worker:
-            gate._record = partial(
-                self._record, self.worker.test_using(gate, name, self._item), name
-            )
+        name = self.catalogue.name_of(gate._as_written)
+        if self._item and self.test_using:
+            gate._record = partial(self._record, self.test_using(gate, name, self._item), name)
         else:
             gate._record = partial(self._record, self._record_outside_tests, name)
         if self._options.checkpoints and gate._session.thresholds is gate._as_written:
-            gate._face(self._catalogue.with_candidate(gate._as_written, gate._candidate or None))
+            gate._face(self.catalogue.with_candidate(gate._as_written, gate._candidate or None))
 
     @staticmethod
     def _record(record: Callable[["Result"], None], victim: str, result: "Result") -> None:

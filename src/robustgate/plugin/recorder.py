@@ -3,22 +3,27 @@
 Every pytest run creates a ledger, so it imports little and does nothing until `begin`.
 """
 
+import atexit
+import ctypes
 import json
 import os
 import shutil
 import sys
 import tempfile
+import threading
+import time
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
 from robustgate.core.errors import GateError
 from robustgate.core.output import is_ours, one_line
-from robustgate.plugin.exits import ExitGuard
+from robustgate.core.secrets import hidden
 from robustgate.plugin.options import (
     GATE_FOLDER,
     GATE_TEST,
@@ -27,15 +32,101 @@ from robustgate.plugin.options import (
     only_looks,
     remember_secrets,
 )
-from robustgate.plugin.progress import Printer
 
 if TYPE_CHECKING:
     from robustgate.report.files import ReportsFolder
     from robustgate.report.result import Result, Run
 
+_ENDED_EARLY = (
+    b"\nrobustgate: the process was ended before the gate had passed, so the run is red\n"
+)
+_PERIOD_SECONDS = 15.0
 PLAN_FILE = "plan.json"
 SCRATCH_KEY = "robustgate_scratch"
 RESULTS_ATTRIBUTE = "robustgate_results"
+
+
+class ExitGuard:
+    """For `os._exit`, and under glibc for C's `exit`. Both skip all of Python's cleanup.
+
+    Nothing in the process can catch C's `_exit`. The reports stay red even then.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        """`descriptor` is a copy of the real standard error, which pytest does not capture."""
+        self._descriptor, self._exit = descriptor, os._exit
+        self._process: int | None = None
+        self._libc: ctypes.CDLL | None = None
+
+    def arm(self) -> None:
+        self._process, os._exit = os.getpid(), self._leave
+        with suppress(OSError, AttributeError, TypeError):  # another C library
+            libc = ctypes.CDLL(None)
+            libc.gnu_get_libc_version()
+            self._handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._at_c_exit)
+            libc["__cxa_atexit"](self._handler, None, ctypes.c_void_p(id(self)))
+            self._libc = libc
+        atexit.register(self.disarm)  # C must not call back into an interpreter that has gone
+
+    def disarm(self) -> None:
+        self._process = None
+        if os._exit == self._leave:
+            os._exit = self._exit
+        if self._libc:  # this runs the handlers of one owner, and forgets them
+            self._libc["__cxa_finalize"](ctypes.c_void_p(id(self)))
+        atexit.unregister(self.disarm)
+
+    def _leave(self, status: int) -> NoReturn:
+        if self._process == os.getpid():  # a forked child's status is its own
+            status = status % 256 or 1
+            with suppress(OSError):
+                os.write(self._descriptor, _ENDED_EARLY)
+        self._exit(status)
+
+    def _at_c_exit(self, _: object) -> None:
+        if self._process == os.getpid():
+            self._leave(1)
+
+
+class Reporter:
+    """A worker leaves a line on its progress in a file, which the `Printer` reads."""
+
+    def __init__(self, scratch: Path, worker: int) -> None:
+        self._file, self._test = scratch / f"progress-{worker}.txt", ""
+
+    def begin(self, test: str) -> None:
+        self._test = test
+        self.doing("starting")
+
+    def doing(self, activity: str) -> None:
+        with suppress(OSError):
+            self._file.write_text(one_line(f"{self._test}: {activity}"), encoding="utf-8")
+
+    def end(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+
+class Printer:
+    def __init__(self, scratch: Path, descriptor: int, count: Callable[[], str]) -> None:
+        """`descriptor` is a copy of the real standard error, which pytest does not capture."""
+        self._scratch, self._descriptor, self._count = scratch, descriptor, count
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        started = time.monotonic()
+        while not self._stopped.wait(_PERIOD_SECONDS):
+            with suppress(OSError):
+                files = sorted(self._scratch.glob("progress-*.txt"))
+                activities = hidden([file.read_text(encoding="utf-8") for file in files])
+                prefix = f"robustgate {time.monotonic() - started:.0f} s, {self._count()}"
+                lines = "".join(f"\n{prefix}; {activity}" for activity in activities if activity)
+                os.write(self._descriptor, f"{lines} ".encode() if lines else b"")
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
 
 
 class RunRecorder:

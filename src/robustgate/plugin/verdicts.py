@@ -11,8 +11,8 @@ import pytest
 from robustgate.core.errors import GateError, RequirementNotMet
 from robustgate.core.secrets import hidden
 from robustgate.plugin.collection import target_of
-from robustgate.report.result import Result
-from robustgate.report.text import described, headline
+from robustgate.report.result import Result, headline
+from robustgate.report.text import described
 
 if TYPE_CHECKING:
     from robustgate.api.gate import Gate

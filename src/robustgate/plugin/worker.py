@@ -23,13 +23,16 @@ from robustgate.plugin.collection import (
     takes_others,
     target_of,
 )
-from robustgate.plugin.narrowing import Narrowing, narrowing
-from robustgate.plugin.options import Options, only_looks, remember_secrets
+from robustgate.plugin.narrowing import Narrowing, narrowing, split
+from robustgate.plugin.options import Options, Survey, only_looks, place_of, remember_secrets
 from robustgate.plugin.own_gates import OwnGates
-from robustgate.plugin.progress import Reporter
-from robustgate.plugin.recorder import PLAN_FILE, RESULTS_ATTRIBUTE, SCRATCH_KEY, RunRecorder
-from robustgate.plugin.selection import Survey, place_of
-from robustgate.plugin.shards import split
+from robustgate.plugin.recorder import (
+    PLAN_FILE,
+    RESULTS_ATTRIBUTE,
+    SCRATCH_KEY,
+    Reporter,
+    RunRecorder,
+)
 from robustgate.plugin.verdicts import GateTest
 from robustgate.report.result import Result, Shard, blank_result
 
@@ -68,7 +71,8 @@ class Worker:
         if recorder:
             with suppress(pytest.UsageError):  # raised again once the collection is over
                 recorder.begin()
-        self.catalogue = Catalogue(self._options)
+        self.catalogue = own_gates.catalogue = Catalogue(self._options)
+        own_gates.test_using = self.test_using
 
     def before_selection(self, items: list[pytest.Item]) -> None:
         found = [each for each in self._survey.found.values() if isinstance(each, pytest.Item)]

@@ -17,10 +17,9 @@ from filelock import FileLock, Timeout
 from pydantic import JsonValue
 
 from robustgate.core.errors import GateError
-from robustgate.core.output import is_ours, require_ours, withdraw, write_whole
+from robustgate.core.output import CannotWrite, is_ours, require_ours, withdraw, write_whole
+from robustgate.report.ci import junit_document, markdown_document, with_verdict
 from robustgate.report.html import html_document
-from robustgate.report.junit import junit_document, with_verdict
-from robustgate.report.markdown import markdown_document
 from robustgate.report.result import Result, Run, Shard, plain
 
 SCHEMA = 1
@@ -162,7 +161,8 @@ class ReportsFolder:
             _replace_by_any_means(path, [text, junit_document(run)])
 
     def _give_up(self, run: Run, error: Exception) -> Run:
-        problem = f"cannot write the reports: {str(error).removeprefix('cannot write ')}"
+        cause = error.args[0] if isinstance(error, CannotWrite) else error
+        problem = f"cannot write the reports: {cause}"
         if not problem.endswith("."):
             problem += f". Make room or allow writing there, or {self._cure}."
         run = replace(run, problems=(*run.problems, problem))

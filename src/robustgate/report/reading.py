@@ -10,7 +10,7 @@ from typing import Any
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.traces import Trace, departure
 from robustgate.report.files import SCHEMA
-from robustgate.report.result import GREEDY_ONLY, Result, Run, Shard
+from robustgate.report.result import Result, Run, Shard
 
 
 def read_run(path: Path) -> Run:
@@ -32,7 +32,8 @@ def read_run(path: Path) -> Run:
         ]
         shard = Shard(**data["shard"]) if data["shard"] else None
         problems = tuple(data["problems"])
-        notes = tuple(x for x in data.get("notes", ()) if not x.startswith(GREEDY_ONLY))
+        derived = {*data.get("owed", ()), *Run(tuple(results)).greedy_note}
+        notes = tuple(note for note in data.get("notes", ()) if note not in derived)
         provenance = _without_foreign_options(data["provenance"])
         return Run(tuple(results), problems, data["left_out"], provenance, shard, notes)
     except OSError as error:

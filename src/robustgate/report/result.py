@@ -1,18 +1,23 @@
-"""The outcome of one check and of a whole run, as plain data."""
+"""The outcome of one check and of a whole run, as plain data, and a result in words."""
 
 import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from robustgate.core.errors import GateError
-from robustgate.core.output import OWED
+from pydantic import ValidationError
+
+import robustgate.vlm  # noqa: F401  (it registers its check)
+from robustgate.checks.base import model_of
+from robustgate.checks.cases import Case
+from robustgate.checks.details import Details, limit_of
+from robustgate.checks.wording import capitalised
+from robustgate.core.errors import GateError, number
+from robustgate.core.output import OWED, one_line
 from robustgate.core.secrets import hidden
-
-if TYPE_CHECKING:
-    from robustgate.checks.cases import Case
 
 
 def plain(value: object) -> Any:
@@ -91,12 +96,104 @@ class Result:
         return self.passed
 
     def __str__(self) -> str:
-        from robustgate.report.text import message
-
         return message(self.without_secrets())
 
 
-def blank_result(victim: str, case: "Case") -> Result:
+def details_of(result: Result) -> Details:
+    """As its check's model. Those of a check that this release lacks say nothing."""
+    check = model_of(result.check, result.params)
+    if check and result.details:
+        with suppress(ValidationError):  # in a stored file, anything
+            return check.DETAILS.model_validate(result.details)
+    return Details()
+
+
+def interval(result: Result) -> str:
+    if result.value is None:
+        return "-"
+    return f"[{number(result.low, '-inf')}, {number(result.high, 'inf')}]"
+
+
+def threshold(result: Result) -> str:
+    bounds = {"min": result.min, "max": result.max}
+    return ", ".join(f"{key} {each:g}" for key, each in bounds.items() if each is not None) or "-"
+
+
+def sentence(result: Result) -> str:
+    """What was done, what came of it and what was required, as every report says it."""
+    details = details_of(result)
+    try:
+        said = details.sentence(result) if result.verdict != "error" else None
+        doubt = _doubt(result, details) if said else ""
+    except (LookupError, TypeError, ValueError, AttributeError):  # in a stored file, anything
+        said = None
+    if said:
+        return one_line(f"{said} {doubt}".rstrip())
+    if result.value is None:
+        return one_line(result.notes[0] if result.notes else result.id)
+    return one_line(figures(result))
+
+
+def _doubt(result: Result, details: Details) -> str:
+    """Why a result is red, where the sentence alone might read as a pass."""
+    limit = limit_of(result)
+    if result.passed or result.value is None or limit is None:
+        return ""
+    edge = result.high if result.min is None else result.low
+    is_cleared = edge is not None and (edge <= limit if result.min is None else edge >= limit)
+    is_open = result.verdict == "inconclusive" and not is_cleared
+    if is_open and (span := details.span(result, result.low, result.high)):
+        return f"That is not shown either way: the true figure may be {span}."
+    is_within = result.value <= limit if result.min is None else result.value >= limit
+    has_other_cause = is_within or result.verdict == "unreliable"
+    return capitalised(result.notes[0]) if has_other_cause and result.notes else ""
+
+
+def headline(result: Result) -> str:
+    """The name and the finding first: CI systems cut a message near 500 characters."""
+    return one_line(": ".join(filter(None, [result.name, result.verdict, sentence(result)])))
+
+
+def figures(result: Result) -> str:
+    judged = f" against {threshold(result)}: {result.verdict}" if result.verdict else ""
+    details = details_of(result)
+    return (
+        f"{details.lead(result.check)} {number(result.value)} {interval(result)}{judged} "
+        f"({result.subject}, {details.basis(result.episodes)})"
+    )
+
+
+def checkpoint(result: Result) -> str | None:
+    """The weights that were judged, and their hash. None if the victim never loaded."""
+    victim, hashes = result.provenance.get("victim"), result.provenance.get("sha256", {})
+    if not victim:
+        return None
+    key = "checkpoint" if "checkpoint" in victim else "model"
+    facts = [
+        victim.get(key) or f"none, built by {victim.get('factory') or victim.get('format')}",
+        victim.get("revision") and f"revision {victim['revision']}",
+        victim.get("url") and f"served at {victim['url']}, so with no hash",
+        hashes.get(key) and f"sha256 {hashes[key]}",
+    ]
+    return ", ".join(map(str, filter(None, facts)))
+
+
+def message(result: Result) -> str:
+    lines = [headline(result)]
+    if result.value is not None:
+        lines.append(figures(result))
+    lines += [capitalised(x) for x in result.notes if one_line(x[1:]) not in lines[0]]
+    lines += details_of(result).lines(result)
+    if weights := checkpoint(result):
+        lines.append(f"Checkpoint: {weights}")
+    if result.source and result.source not in lines[0]:
+        lines.append(f"Requirement: {result.source}")
+    if result.rerun:
+        lines.append(f"Rerun: {result.rerun}")
+    return "\n".join(map(one_line, lines))
+
+
+def blank_result(victim: str, case: Case) -> Result:
     """What is known of a case before it is judged. Until it is, it counts as an error."""
     requirement = case.requirement
     return Result(
@@ -122,7 +219,7 @@ class Shard:
     """A digest of each of the project's files."""
 
 
-GREEDY_ONLY = "only greedy attacks stand behind the adversarial passes of"
+_GREEDY_ONLY = "only greedy attacks stand behind the adversarial passes of"
 _PLANNING = "An adversary that plans can do far more harm, so gate a release with `attack: auto`."
 
 
@@ -160,7 +257,7 @@ class Run:
         planned = {result.victim for result in self.results if result.details.get("training")}
         greedy = {result.victim for result in self.results if result.passed and _is_greedy(result)}
         victims = ", ".join(sorted(greedy - planned))
-        return (f"{GREEDY_ONLY} {victims}. {_PLANNING}",) if victims else ()
+        return (f"{_GREEDY_ONLY} {victims}. {_PLANNING}",) if victims else ()
 
     @property
     def owed(self) -> tuple[str, ...]:

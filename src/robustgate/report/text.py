@@ -1,24 +1,12 @@
-"""What every report says of a result and of a run."""
-
-from __future__ import annotations
+"""What every report says of a whole run."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from pydantic import ValidationError
-
-import robustgate.vlm  # noqa: F401  (it registers its check)
-from robustgate.checks.base import model_of
-from robustgate.checks.details import Details, limit_of
-from robustgate.checks.wording import capitalised
 from robustgate.core.errors import GateError, RequirementNotMet, number
 from robustgate.core.output import OWED, one_line
-
-if TYPE_CHECKING:
-    from robustgate.report.result import Result, Run
-
+from robustgate.report.result import Result, Run, checkpoint, details_of, interval, sentence
 
 _ANSWERS = {
     "pass": ("May ship", "Every requirement was shown to hold, in the tests that ran."),
@@ -31,103 +19,9 @@ _ANSWERS = {
 }
 
 
-def details_of(result: Result) -> Details:
-    """As its check's model. Those of a check that this release lacks say nothing."""
-    check = model_of(result.check, result.params)
-    if check and result.details:
-        with suppress(ValidationError):  # in a stored file, anything
-            return check.DETAILS.model_validate(result.details)
-    return Details()
-
-
 def described(error: BaseException) -> str:
     is_ours = isinstance(error, GateError | RequirementNotMet)
     return str(error) if is_ours else f"{type(error).__name__}: {error}"
-
-
-def interval(result: Result) -> str:
-    if result.value is None:
-        return "-"
-    return f"[{number(result.low, '-inf')}, {number(result.high, 'inf')}]"
-
-
-def threshold(result: Result) -> str:
-    bounds = {"min": result.min, "max": result.max}
-    return ", ".join(f"{key} {each:g}" for key, each in bounds.items() if each is not None) or "-"
-
-
-def sentence(result: Result) -> str:
-    """What was done, what came of it and what was required, as every report says it."""
-    details = details_of(result)
-    try:
-        said = details.sentence(result) if result.verdict != "error" else None
-        doubt = _doubt(result, details) if said else ""
-    except (LookupError, TypeError, ValueError, AttributeError):  # in a stored file, anything
-        said = None
-    if said:
-        return one_line(f"{said} {doubt}".rstrip())
-    if result.value is None:
-        return one_line(result.notes[0] if result.notes else result.id)
-    return one_line(figures(result))
-
-
-def _doubt(result: Result, details: Details) -> str:
-    """Why a result is red, where the sentence alone might read as a pass."""
-    limit = limit_of(result)
-    if result.passed or result.value is None or limit is None:
-        return ""
-    edge = result.high if result.min is None else result.low
-    is_cleared = edge is not None and (edge <= limit if result.min is None else edge >= limit)
-    is_open = result.verdict == "inconclusive" and not is_cleared
-    if is_open and (span := details.span(result, result.low, result.high)):
-        return f"That is not shown either way: the true figure may be {span}."
-    is_within = result.value <= limit if result.min is None else result.value >= limit
-    has_other_cause = is_within or result.verdict == "unreliable"
-    return capitalised(result.notes[0]) if has_other_cause and result.notes else ""
-
-
-def headline(result: Result) -> str:
-    """The name and the finding first: CI systems cut a message near 500 characters."""
-    return one_line(": ".join(filter(None, [result.name, result.verdict, sentence(result)])))
-
-
-def figures(result: Result) -> str:
-    judged = f" against {threshold(result)}: {result.verdict}" if result.verdict else ""
-    details = details_of(result)
-    return (
-        f"{details.lead(result.check)} {number(result.value)} {interval(result)}{judged} "
-        f"({result.subject}, {details.basis(result.episodes)})"
-    )
-
-
-def checkpoint(result: Result) -> str | None:
-    """The weights that were judged, and their hash. None if the victim never loaded."""
-    victim, hashes = result.provenance.get("victim"), result.provenance.get("sha256", {})
-    if not victim:
-        return None
-    key = "checkpoint" if "checkpoint" in victim else "model"
-    facts = [
-        victim.get(key) or f"none, built by {victim.get('factory') or victim.get('format')}",
-        victim.get("revision") and f"revision {victim['revision']}",
-        victim.get("url") and f"served at {victim['url']}, so with no hash",
-        hashes.get(key) and f"sha256 {hashes[key]}",
-    ]
-    return ", ".join(map(str, filter(None, facts)))
-
-
-def message(result: Result) -> str:
-    lines = [headline(result)]
-    if result.value is not None:
-        lines.append(figures(result))
-    lines += [capitalised(x) for x in result.notes if one_line(x[1:]) not in lines[0]]
-    lines += details_of(result).lines(result)
-    if weights := checkpoint(result):
-        lines.append(f"Checkpoint: {weights}")
-    if result.source and result.source not in lines[0]:
-        lines.append(f"Requirement: {result.source}")
-    if result.rerun:
-        lines.append(f"Rerun: {result.rerun}")
-    return "\n".join(map(one_line, lines))
 
 
 def reference(result: Result) -> str:
@@ -202,28 +96,54 @@ def when(run: Run) -> str:
     return one_line(created.replace("T", " ").replace("+00:00", " UTC"))
 
 
-def closing(run: Run) -> list[str]:
-    """Each distinct error and note once, the checkpoints and devices, and last the verdict."""
-    errors = [each.notes[0] for each in run.results if each.verdict == "error" and each.notes]
-    lines = [f"error: {error}" for error in dict.fromkeys([*errors, *run.problems])]
-    lines += _once_each("checkpoint", ((each.victim, checkpoint(each)) for each in run.results))
-    lines += [f"note: {note}" for note in run.notes]
-    passes = (each for each in run.results if each.passed)
-    notes = ((x.victim, note) for x in passes for note in x.notes if not note.startswith(OWED))
-    lines += _once_each("note", notes)
-    if devices := sorted({each.provenance["device"] for each in run.results if each.provenance}):
-        lines.append(f"device: {', '.join(devices)}")
-    uses = [each.provenance["cache"] for each in run.results if "cache" in each.provenance]
-    if reused := sum(each["reused"] for each in uses):
-        blocks = sum(each["blocks"] for each in uses)
-        lines.append(f"cache: {reused} of {blocks} measurements came from earlier runs")
+class Closing(NamedTuple):
+    """The last lines of a report, by kind."""
+
+    errors: list[str]
+    checkpoints: list[str]
+    asides: list[str]
+    partiality: list[str]
+    debts: list[str]
+    verdict: list[str]
+
+
+def _asides(run: Run) -> Iterator[str]:
+    yield from (f"note: {note}" for note in run.notes)
+    notes = (
+        (result.victim, note) for result in run.results if result.passed for note in result.notes
+    )
+    yield from _once_each("note", (pair for pair in notes if not pair[1].startswith(OWED)))
+    provenances = [result.provenance for result in run.results if result.provenance]
+    if devices := sorted({provenance["device"] for provenance in provenances}):
+        yield f"device: {', '.join(devices)}"
+    uses = [provenance["cache"] for provenance in provenances if "cache" in provenance]
+    if reused := sum(use["reused"] for use in uses):
+        blocks = sum(use["blocks"] for use in uses)
+        yield f"cache: {reused} of {blocks} measurements came from earlier runs"
     if parts := sorted({use["undeclared"] for use in uses if "undeclared" in use}):
-        lines.append(
+        yield (
             f"cache: later runs will measure again whatever involves {', '.join(parts)}. If your "
             "code reads only what the victim's YAML names, add `self_contained: true` there."
         )
-    lines += [*partiality(run), *debts(run)]
+
+
+def closing_by_kind(run: Run) -> Closing:
+    errors = [
+        result.notes[0] for result in run.results if result.verdict == "error" and result.notes
+    ]
     counts = Counter(result.verdict for result in run.results)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-    lines.append(f"verdict: {run.verdict} ({tally or 'nothing was checked'})")
-    return list(map(one_line, lines))
+    kinds = (
+        [f"error: {error}" for error in dict.fromkeys([*errors, *run.problems])],
+        _once_each("checkpoint", ((result.victim, checkpoint(result)) for result in run.results)),
+        _asides(run),
+        partiality(run),
+        debts(run),
+        [f"verdict: {run.verdict} ({tally or 'nothing was checked'})"],
+    )
+    return Closing(*(list(map(one_line, lines)) for lines in kinds))
+
+
+def closing(run: Run) -> list[str]:
+    """Each distinct error and note once, the checkpoints and devices, and last the verdict."""
+    return [line for lines in closing_by_kind(run) for line in lines]

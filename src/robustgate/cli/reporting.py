@@ -1,4 +1,4 @@
-"""Rerun a check's worst episode, and write a GIF of what it received or a video of it."""
+"""`replay` and `report`, which work on the reports of earlier runs."""
 
 import math
 from argparse import ArgumentParser, Namespace
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from robustgate.report.result import Result, Run
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def replay_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("id", help="a check's id in results.json, or a part that only it has")
     parser.add_argument("--reports", type=Path, default=Path("reports"), metavar="DIR")
     parser.add_argument(
@@ -25,7 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def run(arguments: Namespace) -> int:
+def run_replay(arguments: Namespace) -> int:
+    """Rerun a check's worst episode, and write a GIF of what it received or a video of it."""
     from robustgate.report.files import replay_path
     from robustgate.report.reading import read_run
 
@@ -97,3 +98,33 @@ def _victim_of(result: "Result", stored: "Run") -> dict[str, Any]:
             f"named {result.victim} gives it. Run this from the folder that the gate ran in."
         )
     return victim
+
+
+def report_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    parser.add_argument("--out", type=Path, default=Path("reports"), metavar="DIR")
+
+
+def run_report(arguments: Namespace) -> int:
+    """Merge the reports of a gate's shards into one verdict."""
+    from robustgate.report.files import ReportsFolder, add_to_job_summary
+    from robustgate.report.reading import merged, read_run
+    from robustgate.report.text import answer, closing, listing
+
+    runs, problems = {}, []
+    for number, folder in enumerate(arguments.folders, 1):
+        try:
+            runs[f"{folder} (#{number})" if str(folder) in runs else str(folder)] = read_run(folder)
+        except GateError as error:
+            problems.append(str(error))
+    reports = ReportsFolder(arguments.out)
+    reports.claim()  # only now, since it may be one of the folders to read
+    try:
+        whole = reports.publish(merged(runs, problems))
+    finally:
+        reports.release()
+    add_to_job_summary(whole)
+    *remarks, verdict = closing(whole)
+    results = [line for line, _ in listing(whole.results)]
+    print(*results, *remarks, ". ".join(answer(whole)), verdict, sep="\n")
+    return int(whole.verdict != "pass")

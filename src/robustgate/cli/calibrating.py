@@ -1,7 +1,8 @@
-"""`calibrate --screen`: the ACPC screen's bounds, from siblings of a trusted checkpoint."""
+"""`calibrate` and `record`, which derive thresholds and logs from a trusted checkpoint."""
 
 from __future__ import annotations
 
+import os
 import shutil
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
@@ -10,18 +11,73 @@ from typing import TYPE_CHECKING, Any
 
 from robustgate.config.base import parse_number
 from robustgate.core.errors import GateError
-from robustgate.core.output import write_whole
+from robustgate.core.output import replacing, write_whole
 
 if TYPE_CHECKING:
     from robustgate.api.gate import Gate
     from robustgate.tools.screen_calibration import Case
 
-OPTIONS = ("shift", "reference", "log", "labels", "keep")
+_SCREEN_OPTIONS = ("shift", "reference", "log", "labels", "keep")
 _KEEP, _FIRST_LOOK, _LOGGED_EPISODES = 0.8, 32, 64
 _YAML = (".yaml", ".yml")
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def calibrate_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("victim", type=Path, help="a victim file")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="default: thresholds/NAME.yaml")
+    parser.add_argument("--episodes", type=int, default=64, help="more give tighter thresholds")
+    parser.add_argument(
+        "--no-release", action="store_true", help="skip the release gate, which takes minutes"
+    )
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    _add_screen_arguments(parser)
+
+
+def run_calibrate(arguments: Namespace) -> int:
+    """Measure a trusted checkpoint, and write a quick gate and a release gate that it passes."""
+    if arguments.screen:
+        return _calibrate_screen(arguments)
+    for option in _SCREEN_OPTIONS:
+        if getattr(arguments, option):
+            raise GateError(
+                f"--{option} is for the ACPC screen: name its checkpoints with --screen"
+            )
+    return _closed_loop(arguments)
+
+
+def _closed_loop(arguments: Namespace) -> int:
+    from robustgate.api.gate import Gate
+    from robustgate.tools.calibration import Calibration, calibrated_file
+
+    gate = Gate(arguments.victim, device=arguments.device, episodes=arguments.episodes)
+    path = arguments.out or Path("thresholds", f"{gate.name}.yaml")
+    if path.exists():
+        raise GateError(f"{path} exists; remove it, or name another file with --out")
+
+    def write(calibration: Calibration, file: Path) -> None:
+        victim = Path(os.path.relpath(arguments.victim, file.parent)).as_posix()
+        text = calibrated_file(calibration, victim)
+        write_whole({file: text})
+        print(f"{text}\nwrote {file}; its gate takes about {calibration.seconds:.0f} CPU-seconds")
+
+    print(f"measuring {gate.name} on {arguments.episodes} episodes a condition", flush=True)
+    runner, release = gate._session.runner, path.parent / "release" / path.name
+    runner.announce = _show_rounds
+    write(quick := Calibration.of(runner), path)
+    if release.exists():
+        print(f"kept {release}; remove it as well to calibrate it again")
+    elif not arguments.no_release:
+        print("measuring the release gate, which trains an adversary", flush=True)
+        write(quick.for_release(), release)
+    return 0
+
+
+def _show_rounds(activity: str) -> None:
+    if "training, round" in activity:
+        print(activity, flush=True)
+
+
+def _add_screen_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("to calibrate the ACPC screen instead").add_argument
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("--screen", type=Path, metavar="SIBLING", help="victim files or checkpoints", **many)
@@ -49,7 +105,8 @@ def _share(text: str) -> float:
     raise ArgumentTypeError(f"expected a share between 0 and 1, not {text!r}")
 
 
-def run(arguments: Namespace) -> int:
+def _calibrate_screen(arguments: Namespace) -> int:
+    """Find the ACPC screen's bounds from siblings of a trusted checkpoint."""
     from robustgate.checks.screen.recording import record
     from robustgate.tools import screen_calibration as tool
 
@@ -126,3 +183,29 @@ def _cases(
             cases.append(Case(name, f"{shift} {severity:g}", labelled, figures))
             print(cases[-1], flush=True)
     return cases
+
+
+def record_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("victim", type=Path, help="a victim file")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="default: log.npz beside it")
+    parser.add_argument("--episodes", type=int, default=32)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+
+def run_record(arguments: Namespace) -> int:
+    """Record a victim's clean episodes as a log for the ACPC screen."""
+    from robustgate.api.gate import Gate
+    from robustgate.checks.screen.recording import record
+
+    path = arguments.out or arguments.victim.with_name("log.npz")
+    if path.suffix.lower() != ".npz":
+        raise GateError(f"--out must end in .npz, the format of a log, and {path.name} does not")
+    if os.path.lexists(path):
+        raise GateError(f"{path} exists; remove it, or name another file with --out")
+    sampling = {"episodes": arguments.episodes, "seed": arguments.seed}
+    runner = Gate(arguments.victim, device=arguments.device, **sampling)._session.runner
+    with replacing(path) as draft:
+        record(runner, arguments.episodes, draft)
+    print(f"wrote {arguments.episodes} episodes to {path}")
+    return 0

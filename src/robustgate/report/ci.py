@@ -1,18 +1,26 @@
-"""`junit.xml`, valid under the Jenkins xUnit plugin's junit-10.xsd."""
+"""The reports that CI shows.
 
+`junit.xml` is valid under the Jenkins xUnit plugin's junit-10.xsd, and `summary.md` is for a pull
+request.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from xml.etree import ElementTree
 
 from junit_xml import TestCase, TestSuite
 
-from robustgate.core.output import one_line
+from robustgate.core.output import one_line, sealed
 from robustgate.core.secrets import hidden
-from robustgate.report.result import Result, Run
-from robustgate.report.text import closing, headline, message, partiality
+from robustgate.report.result import Result, Run, headline, message, sentence
+from robustgate.report.text import answer, by_victim, closing, partiality, reference, when
+
+_MOST_MESSAGES, _MOST_ROWS = 20, 300
 
 
-def _case(result: Result) -> TestCase:
+def _junit_case(result: Result) -> TestCase:
     text = message(result)
     case = TestCase(one_line(result.title), one_line(f"robustgate.{result.victim}"), result.seconds)
     if result.passed:
@@ -40,7 +48,9 @@ def _whole_run(run: Run) -> list[TestSuite]:
 
 def junit_document(run: Run) -> str:
     by_victim = groupby(sorted(run.results, key=lambda each: each.victim), lambda each: each.victim)
-    suites = [TestSuite(one_line(name), list(map(_case, results))) for name, results in by_victim]
+    suites = [
+        TestSuite(one_line(name), list(map(_junit_case, results))) for name, results in by_victim
+    ]
     root = ElementTree.Element("testsuites", name="robustgate")
     suites += _whole_run(run)
     for suite in suites:
@@ -69,3 +79,49 @@ def _finished(root: ElementTree.Element, suites: list[TestSuite]) -> str:
             element.set("time", f"{float(element.attrib['time']):.3f}")
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"
+
+
+def _escaped(value: str) -> str:
+    """On one line, with nothing that Markdown or HTML would act on."""
+    return re.sub(r"([\\`*_\[\]<>|&~#!$@])", r"\\\1", " ".join(one_line(value).split()))
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def _table(results: Sequence[Result]) -> str:
+    lines = [("verdict", "requirement", "test"), ("---",) * 3]
+    for each in results:
+        name = f"**{_escaped(each.name)}** " if each.name.strip() else ""
+        lines.append(
+            (
+                _escaped(str(each.verdict)),
+                name + _escaped(sentence(each)),
+                _escaped(reference(each)),
+            )
+        )
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _tables(results: Sequence[Result]) -> Iterator[str]:
+    for victim, own in by_victim(results[:_MOST_ROWS]).items():
+        yield f"### {_escaped(victim)}"
+        yield _table(own)
+    if results[_MOST_ROWS:]:
+        yield f"{len(results) - _MOST_ROWS} more are in `index.html`."
+
+
+def markdown_document(run: Run) -> str:
+    red, green = ([each for each in run.results if each.passed == kind] for kind in (False, True))
+    *remarks, verdict = closing(run)
+    ruling, reason = answer(run)
+    dated = f" This run ended on {_escaped(when(run))}." if when(run) else ""
+    parts = [f"## robustgate {_escaped(verdict)}", f"**{ruling}.** {reason}{dated}"]
+    parts += map(_escaped, remarks)
+    if red:
+        parts += [*_tables(red), *(_fenced(message(each)) for each in red[:_MOST_MESSAGES])]
+    if green:
+        parts += [f"<details><summary>{len(green)} passed</summary>", *_tables(green), "</details>"]
+    return sealed("\n\n".join(parts) + "\n")
