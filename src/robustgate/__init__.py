@@ -6,6 +6,9 @@ Names load on first use, because pytest imports this package in every run, gate 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from robustgate.core.registry import HAS_CANDIDATE as _HAS_CANDIDATE  # noqa: F401
+from robustgate.core.registry import RUNS as _RUNS  # noqa: F401
+
 if TYPE_CHECKING:
     from robustgate.api.gate import Gate
     from robustgate.core.errors import GateError, RequirementNotMet
@@ -24,12 +27,6 @@ _HOMES = {
     "Result": "report.result",
     "Victim": "policy.protocol",
 }
-
-# How the plugin, which must not import torch, reaches a `Gate` that a test builds.
-_RUNS: list[Any] = []
-"""The `OwnGates` of each pytest run in this process, the innermost last."""
-_HAS_CANDIDATE = "ROBUSTGATE_RUN_HAS_CANDIDATE"
-"""An environment variable, for the processes that a test starts."""
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
-"""Names that a YAML file may use, and what each stands for."""
+"""Names that a YAML file may use, with what each stands for, and the pytest runs of this process."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from robustgate.core.errors import unknown
 
@@ -24,3 +24,10 @@ class Registry(dict[str, Entry]):
         if not isinstance(written, str) or canonical(written) not in self:
             raise ValueError(unknown(self.kind, written, self))
         return self[canonical(written)]
+
+
+# How the plugin, which must not import torch, reaches a `Gate` that a test builds.
+RUNS: list[Any] = []
+"""The `OwnGates` of each pytest run in this process, the innermost last."""
+HAS_CANDIDATE = "ROBUSTGATE_RUN_HAS_CANDIDATE"
+"""An environment variable, for the processes that a test starts."""

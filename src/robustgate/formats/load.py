@@ -32,7 +32,7 @@ from robustgate.policy.behaviour import answers_digest, behaviour_of, weights_of
 from robustgate.policy.controller import Controller
 from robustgate.policy.inspection import inspect_controller
 from robustgate.policy.planning import Planner
-from robustgate.policy.protocol import HasReward, WorldModel
+from robustgate.policy.protocol import Capabilities, HasReward, WorldModel
 from robustgate.policy.trees import prepare_modules
 
 _GLOBAL_GENERATORS = (
@@ -179,8 +179,9 @@ def _from_factory(
 def _planner(
     spec: VictimSpec, victim: object, actions: Space, device: torch.device
 ) -> Planner | None:
+    has_policy = Capabilities.of(victim).has_policy
     if spec.planner is None:
-        if not hasattr(victim, "act") and not isinstance(victim, WorldModel):
+        if not has_policy and not isinstance(victim, WorldModel):
             raise GateError("the victim needs `act`, or `latent` and `predict` for a planner")
         return None
     if not isinstance(actions, spaces.Box):
@@ -191,6 +192,6 @@ def _planner(
             "a planner needs a victim with `latent` and `predict`, and with either `cost` or "
             "`reward` and `discount`"
         )
-    if spec.planner.policy_samples and not hasattr(victim, "act"):
+    if spec.planner.policy_samples and not has_policy:
         raise GateError("planner.policy_samples needs a victim with `act`, its policy prior")
     return Planner(spec.planner, victim, ActionUnits(actions).to(device))

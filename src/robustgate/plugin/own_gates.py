@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-import robustgate
 from robustgate.core.errors import shown
+from robustgate.core.registry import HAS_CANDIDATE, RUNS
 from robustgate.plugin.options import GATE_FOLDER, Options
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ class OwnGates:
         """What no test's report can carry to the recorder. The results are in JSON."""
         self._item: pytest.Item | None = None
         self._place: Path | None = None
-        robustgate._RUNS.append(self)
-        config.add_cleanup(partial(robustgate._RUNS.remove, self))
+        RUNS.append(self)
+        config.add_cleanup(partial(RUNS.remove, self))
 
     @property
     def _options(self) -> Options:
@@ -56,7 +56,7 @@ class OwnGates:
         getattr(config, "workeroutput", {})["robustgate"] = self.outbox  # xdist sends it at the end
         if self._options.checkpoints:
             variables = pytest.MonkeyPatch()
-            variables.setenv(robustgate._HAS_CANDIDATE, "1")
+            variables.setenv(HAS_CANDIDATE, "1")
             config.add_cleanup(variables.undo)
 
     @pytest.hookimpl(wrapper=True)
