@@ -105,6 +105,13 @@ class Detached(Chunks):
         return super().chunk(observation.detach())
 
 
+class Stacked(Declared):
+    """It plans from the older of two frames, which comes at a step that it does not read."""
+
+    def chunk(self, observation):
+        return super().chunk(observation[:, :1])
+
+
 class Peeking(Declared):
     def observe(self, observation, state, noise):
         return self.chunk(observation), state[1]
@@ -177,6 +184,12 @@ def test_pgd_reaches_the_actions_after_the_first(policy, kept):
     result = gate_of(policy).retention(attack="pgd", objective="policy", budget=0.1).measure()
     assert result.value == pytest.approx(kept, abs=1e-3)
     assert result.verdict is None
+
+
+def test_a_frame_stack_carries_a_reading_into_the_next_plan():
+    gate = gate_of(Stacked, frame_stack={"frames": 2, "padding": "repeat"})
+    result = gate.retention(attack="pgd", objective="policy", budget=0.1).measure()
+    assert (result.value, result.verdict) == (pytest.approx(0.92, abs=1e-3), None)
 
 
 def test_an_ensembled_plan_is_attacked_as_a_whole():

@@ -150,21 +150,21 @@ def _observed_plan_length(controller: Controller, rows: Tensor) -> int:
             is_held = ~reading
         lengths = np.where(is_held, lengths + 1, 1)
         longest, most_changed = max(longest, lengths.max()), np.maximum(most_changed, changed)
-        memory, steps_read = after, steps_read + (decides.any() and not is_held.any())
+        memory = after
+        if (decides.any() or longest > 1) and not is_held.any():
+            steps_read += 1
         if steps_read == _STEPS_TO_SHOW_A_PLAN:
             break
     return int(longest)
 
 
 def _declared_reading(controller: Controller, memory: Memory) -> np.ndarray | None:
-    if controller.capabilities.declares_reading:
-        given = controller.victim.reads_observation(memory.state)
-        if not isinstance(given, Tensor) or (given.dtype, given.shape) != (
-            torch.bool,
-            (len(_SEEDS),),
-        ):
-            raise GateError("`reads_observation` must return a tensor with one bool an episode")
-    return controller.reads(memory)
+    if not controller.capabilities.declares_reading:
+        return None
+    given = controller.victim.reads_observation(memory.state)
+    if not isinstance(given, Tensor) or (given.dtype, given.shape) != (torch.bool, (len(_SEEDS),)):
+        raise GateError("`reads_observation` must return a tensor with one bool an episode")
+    return given.cpu().numpy()
 
 
 def _traces(decision: Decision, memory: Memory) -> list[Tensor]:
