@@ -31,12 +31,12 @@ class ActionUnits(nn.Module):
         return (action.flatten(1) - self.centre) / self.reach
 
 
-def numbered(choices: np.ndarray, actions: Space) -> np.ndarray:
+def numbered(choices: np.ndarray, actions: Space, role: str = "the victim") -> np.ndarray:
     """Discrete actions as the environment declares them, from choices that count from 0."""
     if not isinstance(actions, spaces.MultiBinary):
         return choices + getattr(actions, "start", 0)
     if not np.isin(choices, (0, 1)).all():
-        raise GateError(f"the victim's action is not made of 0 and 1, as {actions} needs")
+        raise GateError(f"{role}'s action is not made of 0 and 1, as {actions} needs")
     return choices.astype(actions.dtype)
 
 

@@ -251,15 +251,17 @@ class Controller:
             return perceived.memory
         return perceived.memory._replace(state=self.victim.advance(perceived.belief, action))
 
-    def for_environment(self, decision: Decision) -> np.ndarray:
+    def for_environment(self, decision: Decision, role: str = "the victim") -> np.ndarray:
         # The argmax of NaN scores is a valid action, and clipping hides an infinite mean.
         for output in (decision.action, decision.logits, decision.mean):
             if output is not None and not torch.isfinite(output).all():
-                raise GateError("the victim gave NaN or infinity")
+                raise GateError(f"{role} gave NaN or infinity")
         actions = decision.action.detach().cpu()
         if self.is_discrete:
             choices = actions.numpy().astype(np.int64)
-            return choices if self.capabilities.ignores_start else numbered(choices, self.actions)
+            if self.capabilities.ignores_start:
+                return choices
+            return numbered(choices, self.actions, role)
         # A copy, since an environment may write to its action.
         return actions.float().numpy().reshape(len(actions), *self.actions.shape or ()).copy()
 

@@ -72,7 +72,7 @@ def _require_purity(controller: Controller, rows: Tensor) -> None:
     first = outputs(rows)
     if not controller.capabilities.is_seedable:
         return
-    outputs(rows.flip(0) * 0.5 + 0.1)
+    outputs(rows.where(noise.tensor(controller.sensors.is_text), rows * 0.5 + 0.1).flip(0))
     beside_itself = outputs(rows[[0, 0]])
     if not all(map(torch.equal, first, outputs(rows))):
         raise GateError(
@@ -207,7 +207,8 @@ def _require_logits_for_bits(controller: Controller, rows: Tensor) -> None:
     if not (is_plain and isinstance(controller.actions, spaces.MultiBinary)):
         return
     noise, memory = Noise.from_seeds(_SEEDS, controller.device), controller.initial_memory(2)
-    probes = (rows, 100 * rows + 1, -100 * rows - 1)
+    is_text = noise.tensor(controller.sensors.is_text)
+    probes = (rows, rows.where(is_text, 100 * rows + 1), rows.where(is_text, -100 * rows - 1))
     beliefs = [controller.perceive(probe, memory, noise).belief for probe in probes]
     given = torch.cat([tensors_of(belief)[0] for belief in beliefs])
     one_a_bit = given[0].numel() == len(sizes_of(controller.actions))
