@@ -6,9 +6,6 @@ Names load on first use, because pytest imports this package in every run, gate 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from robustgate.core.registry import HAS_CANDIDATE as _HAS_CANDIDATE  # noqa: F401
-from robustgate.core.registry import RUNS as _RUNS  # noqa: F401
-
 if TYPE_CHECKING:
     from robustgate.api.gate import Gate
     from robustgate.core.errors import GateError, RequirementNotMet

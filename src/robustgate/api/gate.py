@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 
-import robustgate
 from robustgate.api.session import Session
 from robustgate.api.thresholds import Thresholds, read_thresholds, thresholds_from
 from robustgate.checks.base import CHECKS
 from robustgate.checks.cases import Case, expand
 from robustgate.config.document import Document
 from robustgate.core.errors import GateError, RequirementNotMet
-from robustgate.core.registry import canonical
+from robustgate.core.registry import HAS_CANDIDATE, RUNS, canonical
 from robustgate.core.secrets import hidden
 from robustgate.report.result import Result
 from robustgate.report.text import described
@@ -129,9 +128,9 @@ class Gate:
     def _join_run(self) -> None:
         if self._candidate is False:
             return
-        if robustgate._RUNS and robustgate._RUNS[-1].process == os.getpid():
-            robustgate._RUNS[-1].adopt(self)
-        elif robustgate._HAS_CANDIDATE in os.environ:
+        if RUNS and RUNS[-1].process == os.getpid():
+            RUNS[-1].adopt(self)
+        elif HAS_CANDIDATE in os.environ:
             raise GateError(
                 "--robust-checkpoint cannot reach a Gate in a process that a test has started. "
                 "Use the Gate in the test itself, or write `Gate(..., candidate=False)` if it is "

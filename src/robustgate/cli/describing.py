@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from robustgate.core.errors import GateError
+from robustgate.core.errors import GateError, shown
 from robustgate.core.output import as_lines, one_line
 from robustgate.core.secrets import hidden
 
@@ -18,9 +18,8 @@ def validate_arguments(parser: ArgumentParser) -> None:
 
 def run_validate(arguments: Namespace) -> int:
     """Check thresholds files and estimate their work, without loading any model unless asked."""
-    from robustgate.api.estimate import describe_work, require_runnable, require_showable
+    from robustgate.api.estimate import describe_work, probe, require_runnable, require_showable
     from robustgate.api.thresholds import distinctly_named, find_thresholds, read_thresholds
-    from robustgate.core.errors import shown
 
     paths = arguments.paths or [Path("thresholds")]
     files, collisions = distinctly_named(x for p in paths for x in find_thresholds(p.absolute()))
@@ -32,8 +31,6 @@ def run_validate(arguments: Namespace) -> int:
             require_showable(thresholds)
             print(as_lines(f"{one_line(shown(file))}: {describe_work(thresholds)}"), flush=True)
             if arguments.probe:
-                from robustgate.tools.probe import probe
-
                 print(f"  {probe(thresholds, arguments.device)}", flush=True)
         except GateError as error:
             faults.append(str(error))
@@ -48,9 +45,9 @@ def registries() -> dict[str, dict[str, str]]:
     from robustgate.config.defense import DEFENSES
     from robustgate.envs.settings import ENVIRONMENTS
     from robustgate.formats.base import FORMATS
-    from robustgate.threats.base import THREATS
     from robustgate.threats.bounded import OBJECTIVES, WORST
     from robustgate.threats.members import faults
+    from robustgate.threats.model import threats_of_kind
     from robustgate.threats.observed import corruptions
     from robustgate.threats.schedules import SCHEDULES
     from robustgate.vlm.settings import VLM_ATTACKS, VLM_DEFENSES
@@ -58,8 +55,7 @@ def registries() -> dict[str, dict[str, str]]:
     return {
         "attacks": {
             name: ", ".join(key for key in each.model_fields if key != "name")
-            for name, each in THREATS.items()
-            if name not in corruptions() and not each.is_fault
+            for name, each in threats_of_kind("attack").items()
         },
         "objectives": dict.fromkeys((*OBJECTIVES, WORST), ""),
         "schedules": {name: ", ".join(each) for name, each in SCHEDULES.items()},

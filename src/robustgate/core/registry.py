@@ -1,4 +1,4 @@
-"""Names that a YAML file may use, with what each stands for, and the pytest runs of this process."""
+"""Names that a YAML file may use, what each stands for, and the pytest runs of this process."""
 
 from typing import Any, TypeVar
 

@@ -31,6 +31,7 @@ _LEAST_CONTRAST = 0.1
 
 def _observed(rows: np.ndarray, environment: Environment) -> Observation:
     sensors, stack = environment.sensors, environment.spec.frame_stack
+    rows = environment.with_real_text(rows)
     seen, frames = sensors.unflatten(torch.tensor(rows).float()), stack.frames if stack else 1
     if not sensors.is_dict:
         return torch.cat([seen] * frames, -1 if sensors.joined else sensors.parts[0].stacking_axis)
