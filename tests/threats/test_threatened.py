@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 from pytest import approx
 
-from robustgate import Gate, GateError
+from robustgate import Decision, Gate, GateError, RequirementNotMet
 from robustgate.envs.batch import EpisodeBatch
 from robustgate.policy.player import Player
 from robustgate.threats.model import threat_from
@@ -14,7 +15,7 @@ from tests.bodies import MASS, STEP, body
 from tests.inside import runner_of
 from tests.robots import published
 from tests.threats.watching import watch
-from tests.toys import toy
+from tests.toys import WEIGHTS, Track, toy
 
 
 def threatened(written, threat, levels, *, is_played=False, length=20, **keys):
@@ -92,3 +93,34 @@ def test_a_saved_episode_repeats_to_the_last_bit(external, robot):
     for _ in range(2):
         batch.restore(saved)
         assert played(batch, player, 60) == first
+
+
+class Server:
+    """Reads all features but the last, and adds noise of its own that nobody can seed."""
+
+    is_seedable = False
+
+    def observe(self, observation, state, noise):
+        return observation[:, :3] @ torch.tensor(WEIGHTS[:3, None])
+
+    def act(self, belief, noise):
+        return Decision(
+            belief + torch.tensor(np.random.default_rng().normal(0, 0.01, belief.shape)).float()
+        )
+
+
+def test_noise_of_its_own_is_no_sign_that_a_threat_reached_a_victim():
+    check = Gate(toy(f"{__name__}:Server"), episodes=32, worst_return=0).retention
+    result = check(corruption="bias", severity=0.02).require(min=0.8)
+    assert any("cannot be seeded" in note for note in result.notes)
+    with pytest.raises(RequirementNotMet, match="could not have mattered"):
+        check(corruption={"name": "bias", "mask": [0, 1, 2]}, severity=9).require(min=0.8)
+    deaf = Gate(toy(f"{__name__}:Server") | {"env": f"{__name__}:Deaf"}, episodes=32)
+    fault = {"name": "tests.bodies:offset", "kind": "action_fault"}
+    with pytest.raises(RequirementNotMet, match="same to the last bit"):
+        deaf.violation_rate(violation="terminated", fault=fault, severity=1).require(max=0.2)
+
+
+class Deaf(Track):
+    def step(self, action):
+        return super().step([0])

@@ -36,7 +36,7 @@ def bytes_an_episode(loaded: LoadedVictim) -> int:
     hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
     with torch.enable_grad(), hooks, suppress(RuntimeError, TypeError):  # it may have no gradient
         perceived = controller.perceive(rows, controller.initial_memory(len(rows)), noise)
-        if hasattr(controller.victim, "act"):
+        if controller.capabilities.has_policy:
             controller.decide(perceived.belief, noise)
     return (sum(kept) + rows.nbytes) // len(rows)
 

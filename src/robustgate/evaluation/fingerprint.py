@@ -36,7 +36,7 @@ from robustgate.core.sources import (
 from robustgate.envs.batch import KNOWN_PACKAGES, Environment
 from robustgate.envs.traces import Trace, Tracer, identities
 from robustgate.evaluation.open_loop import play
-from robustgate.evaluation.rollout import Step, roll_out
+from robustgate.evaluation.rollout import StandIn, Step, roll_out
 from robustgate.formats.load import LoadedVictim
 from robustgate.policy.behaviour import behaviour_of
 from robustgate.policy.controller import Controller
@@ -261,7 +261,10 @@ def _canary(loaded: LoadedVictim, shipped: Controller) -> tuple[tuple[Trace, ...
         tracer.add(step.timestep.episodes, rows, step.actions, step.rewards)
 
     with isolated(0):
-        episode_stats = roll_out(environment, shipped, seeds, watchers=[trace])
+        # The episodes of a victim that cannot be seeded would differ from run to run.
+        is_seedable = shipped.capabilities.is_seedable
+        stand_in = None if is_seedable else StandIn(environment.actions, seeds, None, ())
+        episode_stats = roll_out(environment, shipped, seeds, watchers=[trace], stand_in=stand_in)
     # A sound controller never meets a crash, and an attacked one does.
     wild = play(
         environment, seeds[: -(-len(seeds) // 2)], max(each.steps for each in episode_stats)

@@ -27,6 +27,11 @@ from robustgate.formats.load import LoadedVictim
 from robustgate.policy.controller import Controller
 from robustgate.threats.base import Prepared
 
+_UNSEEDABLE = (
+    "the victim cannot be seeded, so it was judged without exact repeats. Another run gives other "
+    "numbers, and a replay may differ from the episode that was judged."
+)
+
 
 class Cluster(Protocol):
     @property
@@ -86,11 +91,13 @@ class Measurements:
         """On the environment's seeding. Raises if it does not follow its seed."""
         verify = partial(require_seeded, self.loaded.environment, self.fingerprint.canary)
         key = f"{self.fingerprint.digest} {self._scope()} follows its seed"
-        return self._store.fetch(key, verify)
+        notes = self._store.fetch(key, verify)
+        return notes if self.shipped.capabilities.is_seedable else [*notes, _UNSEEDABLE]
 
     def _scope(self, settings: str = "") -> str:
         """Keeps what may rest on inputs that nobody declared from serving another run."""
-        return self._store.scope if undeclared(self.loaded, self.fingerprint, settings) else ""
+        is_known = not undeclared(self.loaded, self.fingerprint, settings)
+        return "" if is_known and self.shipped.capabilities.is_seedable else self._store.scope
 
     @cached_property
     def _identity(self) -> str:

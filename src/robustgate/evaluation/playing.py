@@ -8,7 +8,6 @@ from functools import cache
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from robustgate.config.defense import Defense
 from robustgate.core.errors import blame
@@ -26,7 +25,7 @@ from robustgate.evaluation.rollout import StandIn, Step, Threaten, Watcher, roll
 from robustgate.policy.action_units import extreme_actions, middle_action
 from robustgate.policy.controller import Controller, Timestep
 from robustgate.policy.player import Player
-from robustgate.policy.trees import map_tensors, tensors_of
+from robustgate.policy.trees import join_rows, tensors_of
 from robustgate.threats.base import Context, Feedback, Hooks, Prepared, Stored, Threat
 from robustgate.threats.openings import Openings
 from robustgate.threats.schedules import Schedule, Temporal, stakes
@@ -56,7 +55,7 @@ class Playing(Measurements):
             if condition.stand_in:
                 held = self._held_actions(condition.stand_in, seeds)
                 stand_in = StandIn(environment.actions, seeds, held, handover)
-            if stand_in and not (handover or condition.threat):
+            if stand_in and not (handover or condition.threat or watchers):
                 return roll_out_blind(environment, seeds, stand_in)
             return roll_out(
                 environment,
@@ -169,7 +168,8 @@ class Playing(Measurements):
     def states(self, defense: tuple[Defense, ...]) -> Timestep:
         if defense not in self._states:
             has_pixels = self.loaded.environment.sensors.images
-            sample = StateSample(_AUDITED_PIXEL_STATES if has_pixels else _AUDITED_STATES)
+            count = _AUDITED_PIXEL_STATES if has_pixels else _AUDITED_STATES
+            sample = StateSample(count, self.controller(defense))
             self.watch(Condition(defense=defense), range(_AUDITED_EPISODES), sample)
             self._states[defense] = sample.result()
         return self._states[defense]
@@ -323,13 +323,19 @@ class Stakes:
 class StateSample:
     """A few states, evenly spread, in memory that does not grow with the rollout."""
 
-    def __init__(self, count: int) -> None:
-        self._count, self._stride = count, 1
+    def __init__(self, count: int, controller: Controller) -> None:
+        self._count, self._controller, self._stride = count, controller, 1
+        self._unread = 0
         self._timesteps: list[Timestep] = []
 
     def __call__(self, step: Step) -> None:
-        if step.timestep.step % self._stride == 0:
-            self._timesteps.append(step.timestep)
+        timestep, reads = step.timestep, self._controller.responds(step.timestep)
+        if not reads.any():
+            self._unread += 1
+        elif (timestep.step - self._unread) % self._stride == 0:
+            self._timesteps.append(
+                timestep if reads.all() else timestep.rows(np.flatnonzero(reads))
+            )
         if len(self._timesteps) > self._count:
             self._timesteps, self._stride = self._timesteps[::2], 2 * self._stride
 
@@ -345,7 +351,7 @@ class StateSample:
         parts = [
             (timestep.clean, timestep.memory, timestep.clean_filters) for timestep in timesteps
         ]
-        clean, memory, clean_filters = map_tensors(lambda *tensors: torch.cat(tensors), *parts)
+        clean, memory, clean_filters = join_rows(parts)
         rows = np.arange(len(clean))
         joined = Timestep(
             0, rows, clean, memory, clean_filters, Noise.from_seeds(rows.tolist(), clean.device)

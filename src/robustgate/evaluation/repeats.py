@@ -54,6 +54,10 @@ class Repeats(Playing):
 
         With `as_seen`, it is enough that the victim received something else.
         """
+        if not self.shipped.capabilities.is_seedable:  # its own noise would always differ
+            if not as_seen:
+                return True
+            first, second = (x.model_copy(update={"random_actions": True}) for x in (first, second))
         block, what = range(index, index + 1), "course as seen" if as_seen else "course"
 
         def course(condition: Condition, other: Sequence[int] = ()) -> list[int]:

@@ -136,9 +136,11 @@ def stakes(timestep: Timestep, controller: Controller) -> np.ndarray:
     from robustgate.threats.losses import StepLoss
 
     noise = timestep.noise.fork("stakes").smoothed()
-    decision = controller.choose(
-        controller.perceive(timestep.clean, timestep.memory, noise), noise
-    )[0]
+    perceived = controller.perceive(timestep.clean, timestep.memory, noise)
+    if controller.planner:
+        decision = controller.choose(perceived, noise)[0]
+    else:
+        decision = controller.plan(perceived, timestep.clean, noise)
     if decision.logits is not None:
         best = decision.logits.amax(-1, keepdim=True)
         gaps = (best - decision.logits).where(decision.logits != IMPOSSIBLE, 0).amax(-1)
@@ -150,4 +152,4 @@ def stakes(timestep: Timestep, controller: Controller) -> np.ndarray:
         gap = value.with_gradient(timestep.clean)[1].norm(dim=1)
     else:
         gap = decision.action.float().reshape(len(timestep.clean), -1).norm(dim=1)
-    return gap.nan_to_num().cpu().numpy()
+    return np.where(controller.responds(timestep), gap.nan_to_num().cpu().numpy(), np.float32(-1))

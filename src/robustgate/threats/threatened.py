@@ -25,7 +25,7 @@ from robustgate.policy.trees import take_rows
 from robustgate.threats.base import Context, Hooks, Threat
 from robustgate.threats.schedules import Schedule, Temporal
 
-_NEGLIGIBLE, _MAGNIFIED = 1e-4, 100.0
+_NEGLIGIBLE, _MAGNIFIED, _FEWEST_NOISY_ROWS = 1e-4, 100.0, 64
 _MOST_RECORDED = 256  # numbers in one draw. A bias on a picture has one for each pixel.
 
 Draws = dict[str, float | list[float]]
@@ -317,6 +317,7 @@ class _CleanTwin:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._memory: Memory | None = None
+        self._rows, self._gaps = 0, [0.0, 0.0]
         self.has_parted = False
 
     def follow(self, clean: Tensor, received: Tensor, turn: Turn) -> None:
@@ -325,11 +326,22 @@ class _CleanTwin:
             return
         controller = self._controller
         own, self._memory = controller.step(clean, self._memory or turn.memory, turn.noise)
+        if not controller.capabilities.is_seedable:
+            self.has_parted = self._stands_out(own, clean, received, turn)
+            return
         self.has_parted = _differ(own, turn.decision)
         # A bare choice hides how close it came to changing, so the perturbation is magnified.
         if controller.is_discrete and own.logits is None and not controller.filters:
             magnified = controller.step(clean.lerp(received, _MAGNIFIED), turn.memory, turn.noise)
             self.has_parted |= _differ(own, magnified[0])
+
+    def _stands_out(self, own: Decision, clean: Tensor, received: Tensor, turn: Turn) -> bool:
+        """Whether a magnified threat has moved the actions well beyond the victim's own noise."""
+        self._rows += len(clean)
+        for index, rows in enumerate((clean, clean.lerp(received, _MAGNIFIED))):
+            other = self._controller.step(rows, turn.memory, turn.noise)[0]
+            self._gaps[index] += float((other.action.float() - own.action.float()).abs().sum())
+        return self._rows >= _FEWEST_NOISY_ROWS and self._gaps[1] > 2 * self._gaps[0]
 
     def keep(self, rows: np.ndarray) -> None:
         if not self.has_parted:
