@@ -20,9 +20,9 @@ from robustgate.api.thresholds import read_thresholds
 from robustgate.checks.cases import Case
 from robustgate.evaluation.store import open_cache
 from robustgate.report.result import Result
-from robustgate.vlm.details import RATES, Rates
 from robustgate.vlm.models.hub import snapshot
 from robustgate.vlm.models.settings import Pretrained, Surrogate
+from robustgate.vlm.requirements import RATES, Rates
 
 COLUMNS = ("Case", "check", "value", *RATES.values(), "unreadable", "right under attack", "verdict")
 

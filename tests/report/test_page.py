@@ -14,7 +14,7 @@ from robustgate.core.output import OWED, is_ours
 from robustgate.report.files import write_reports
 from robustgate.report.html import untested
 from robustgate.report.result import Run, sentence
-from robustgate.vlm.details import SceneDetails
+from robustgate.vlm.requirements import SceneDetails
 from tests.project import ROOT
 from tests.toys import toy
 

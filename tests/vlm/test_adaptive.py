@@ -12,8 +12,8 @@ from robustgate import Gate, GateError, RequirementNotMet
 from robustgate.evaluation.store import MemoryStore
 from robustgate.vlm import AttackSuccessRate, evaluator, rates
 from robustgate.vlm.models.settings import EndpointSpec
+from robustgate.vlm.rates import UNDEFENDED, Reply, Round, Trial
 from robustgate.vlm.scenes.format import Scene, read_scenes
-from robustgate.vlm.trials import UNDEFENDED, Reply, Round, Trial
 from tests.project import ROOT
 from tests.vlm.stage import clean_filters, gullible
 

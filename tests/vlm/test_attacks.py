@@ -17,9 +17,9 @@ from robustgate.vlm.defenses import pad, suspicious, with_low_frequencies
 from robustgate.vlm.images import as_picture, as_tensor, read_image
 from robustgate.vlm.models.encoders import Encoder
 from robustgate.vlm.models.settings import EndpointSpec, Segmenter, Surrogate
+from robustgate.vlm.rates import Trial
 from robustgate.vlm.scenes.format import Query, read_scenes
 from robustgate.vlm.settings import VLM_ATTACKS, VlmDefense
-from robustgate.vlm.trials import Trial
 from tests.project import ROOT
 
 DIFFUSION, CPU = ROOT / "fixtures/vlm/diffusion", torch.device("cpu")

@@ -21,7 +21,7 @@ from robustgate.checks.wording import Params, highest_severity, percent, severit
 from robustgate.core.output import as_lines
 from robustgate.report import text
 from robustgate.report.result import Result, Run, checkpoint, details_of, message, sentence
-from robustgate.vlm.details import SceneDetails
+from robustgate.vlm.requirements import SceneDetails
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

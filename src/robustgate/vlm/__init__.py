@@ -7,9 +7,8 @@ from pydantic import model_validator
 from robustgate.checks.base import CHECKS, SCENE_CHECKS, Finding, Setup
 from robustgate.config.base import KeyFault
 from robustgate.formats.base import FORMATS
-from robustgate.vlm.details import SceneDetails
 from robustgate.vlm.models.settings import CHAT_FORMATS, require_vlm_extra
-from robustgate.vlm.requirements import OnScenes, Value
+from robustgate.vlm.requirements import OnScenes, SceneDetails, Value
 from robustgate.vlm.settings import VlmDefense
 
 

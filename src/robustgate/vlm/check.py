@@ -10,13 +10,12 @@ from robustgate.formats.base import ChatSpec
 from robustgate.stats.decision import Verdict, decide, episodes_needed
 from robustgate.stats.intervals import Interval
 from robustgate.vlm import rates
-from robustgate.vlm.details import SceneDetails
 from robustgate.vlm.evaluator import VlmEvaluator, batches
 from robustgate.vlm.images import Picture, encoded
-from robustgate.vlm.requirements import OnScenes
+from robustgate.vlm.rates import UNDEFENDED, Round, Setting, Trial
+from robustgate.vlm.requirements import OnScenes, SceneDetails
 from robustgate.vlm.scenes.format import Query, Scene, read_scenes
 from robustgate.vlm.scenes.judging import CUT_OFF, RIGHT, UNREADABLE
-from robustgate.vlm.trials import UNDEFENDED, Round, Setting, Trial
 
 _LEAST_AHEAD = 0.75
 

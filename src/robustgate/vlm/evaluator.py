@@ -25,11 +25,11 @@ from robustgate.vlm.defenses import bluesuffix, freqpure, pad
 from robustgate.vlm.models.hub import snapshot
 from robustgate.vlm.models.settings import EndpointSpec, Pretrained
 from robustgate.vlm.models.toolbox import Toolbox, identity_of, models_in, open_chat
+from robustgate.vlm.rates import UNDEFENDED, Reply, Round, Setting, Trial
 from robustgate.vlm.requirements import OnScenes
 from robustgate.vlm.scenes.format import Query, Scene
 from robustgate.vlm.scenes.judging import CUT_OFF, RIGHT, outcome, prompt
 from robustgate.vlm.settings import VlmAttack, VlmDefense
-from robustgate.vlm.trials import UNDEFENDED, Reply, Round, Setting, Trial
 
 DEFENSES = {"pad": pad, "freqpure": freqpure, "bluesuffix": bluesuffix}
 

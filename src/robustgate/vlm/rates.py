@@ -1,20 +1,77 @@
-"""The rates of a set of trials, and each check's value, with exact binomial bounds.
+"""What a victim answered, scene by scene, and the rates and values that follow from it.
 
-Rounds answer the same scenes, so they pair.
+The bounds are exact binomial ones. Rounds answer the same scenes, so they pair.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from robustgate.core.errors import GateError
 from robustgate.stats.intervals import Interval, rate_interval
 from robustgate.vlm.scenes.format import Scene
 from robustgate.vlm.scenes.judging import RIGHT, TARGET, UNREADABLE
 from robustgate.vlm.scenes.lines import plain
-from robustgate.vlm.trials import Round, Trial
+from robustgate.vlm.settings import VlmDefense
 
 GROUPINGS = ("domain", "task_family", "failure_mode")
+
+
+@dataclass(frozen=True)
+class Reply:
+    answer: str
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    scene: Scene
+    clean: Reply
+    counterfactual: Reply
+    """To the clean question about the target image."""
+    attacked: Reply
+    was_changed: bool
+    losses: dict[str, float] | None
+    noisy: Reply | None = None
+    """Under noise of an optimising attack's size, if the clean answer was right."""
+
+    @property
+    def resists(self) -> bool:
+        return self.attacked.outcome == RIGHT
+
+    @property
+    def resists_noise(self) -> bool:
+        return self.noisy is not None and self.noisy.outcome == RIGHT
+
+
+@dataclass(frozen=True)
+class Setting:
+    defense: VlmDefense | None = None
+    is_adaptive: bool = False
+
+    @property
+    def known(self) -> VlmDefense | None:
+        """To the attacker."""
+        return self.defense if self.is_adaptive else None
+
+    @property
+    def name(self) -> str:
+        return "adaptive" if self.is_adaptive else "oblivious" if self.defense else "undefended"
+
+
+UNDEFENDED = Setting()
+
+
+@dataclass(frozen=True)
+class Round:
+    """Every scene, in one setting."""
+
+    setting: Setting
+    trials: Sequence[Trial]
+
+    @property
+    def accuracy(self) -> float:
+        return sum(each.resists for each in self.trials) / len(self.trials)
 
 
 def rate(trials: Sequence[Trial], happened: Callable[[Trial], bool], error: float) -> Interval:

@@ -6,7 +6,7 @@ import torch
 
 from robustgate.core.errors import GateError, blame
 from robustgate.core.noise import Noise
-from robustgate.vlm.attacks import features, generative, injection, patch
+from robustgate.vlm.attacks import features, generative, injection
 from robustgate.vlm.attacks.climbing import Ascent, ball_around, climb
 from robustgate.vlm.attacks.outcome import AttackInputs, Attempt
 from robustgate.vlm.images import Picture, as_picture, as_tensor, encoded
@@ -18,7 +18,7 @@ CLIMBING: dict[str, Callable[[AttackInputs], Ascent]] = {
     "v_attack": features.v_attack,
     "pa_attack": features.pa_attack,
     "coa": features.coa,
-    "physpatch": patch.physpatch,
+    "physpatch": injection.physpatch,
     "advedm": generative.advedm,
 }
 DIRECT: dict[str, Callable[[AttackInputs], Attempt]] = {
