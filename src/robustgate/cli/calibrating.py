@@ -164,7 +164,7 @@ def _screens(arguments: Namespace, log: Path | None) -> list[dict[str, Any]]:
     shared = {"log": log, "reference": arguments.reference}
     if arguments.labels:
         shared |= {"protocol": "normalized", "labels": arguments.labels}
-    given = {key: each for key, each in shared.items() if each}
+    given = {key: value for key, value in shared.items() if value}
     return [{"shift": x, "severity": level, **given} for x, level in dict.fromkeys(arguments.shift)]
 
 

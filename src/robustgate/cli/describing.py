@@ -54,16 +54,18 @@ def registries() -> dict[str, dict[str, str]]:
 
     return {
         "attacks": {
-            name: ", ".join(key for key in each.model_fields if key != "name")
-            for name, each in threats_of_kind("attack").items()
+            name: ", ".join(key for key in threat.model_fields if key != "name")
+            for name, threat in threats_of_kind("attack").items()
         },
         "objectives": dict.fromkeys((*OBJECTIVES, WORST), ""),
-        "schedules": {name: ", ".join(each) for name, each in SCHEDULES.items()},
-        "corruptions": {name: f"severity is {each.UNIT}" for name, each in corruptions().items()},
-        "faults": {name: f"severity is {each.UNIT}" for name, each in faults().items()},
-        "defenses": {name: ", ".join(each) for name, each in DEFENSES.items()},
-        "vision-language attacks": {name: ", ".join(each) for name, each in VLM_ATTACKS.items()},
-        "vision-language defenses": {name: ", ".join(each) for name, each in VLM_DEFENSES.items()},
+        "schedules": {name: ", ".join(keys) for name, keys in SCHEDULES.items()},
+        "corruptions": {
+            name: f"severity is {threat.UNIT}" for name, threat in corruptions().items()
+        },
+        "faults": {name: f"severity is {threat.UNIT}" for name, threat in faults().items()},
+        "defenses": {name: ", ".join(keys) for name, keys in DEFENSES.items()},
+        "vision-language attacks": {name: ", ".join(keys) for name, keys in VLM_ATTACKS.items()},
+        "vision-language defenses": {name: ", ".join(keys) for name, keys in VLM_DEFENSES.items()},
         "checks": {
             name: f"bound: {model.BOUND if isinstance(model.BOUND, str) else 'min or max'}"
             for name, model in CHECKS.items()

@@ -55,8 +55,8 @@ def run_rank(arguments: Namespace) -> int:
     if (own := thresholds.controller.checkpoint) is None:
         raise GateError(f"the victim of {thresholds.name} has no `checkpoint:` to replace")
     checkpoints, companions = find_checkpoints(arguments.checkpoints, own)
-    for each in companions:
-        _announce(f"left out {printable(shown(each))}, whose name is not that of a checkpoint")
+    for companion in companions:
+        _announce(f"left out {printable(shown(companion))}, whose name is not that of a checkpoint")
     folder.mkdir(parents=True, exist_ok=True)  # now, so that a fault shows before the work
 
     from robustgate.core.devices import choose_device

@@ -56,7 +56,7 @@ def run_replay(arguments: Namespace) -> int:
     device = "auto" if given["device"].startswith("cuda") else "cpu"
     runner = Gate(_victim_of(result, stored), device=device, **sampling)._session.runner
     if changed := [
-        key for key, each in given["sha256"].items() if runner.loaded.hashes.get(key) != each
+        key for key, digest in given["sha256"].items() if runner.loaded.hashes.get(key) != digest
     ]:
         raise GateError(f"the victim's {' and '.join(changed)} changed since that run")
     if path.suffix.lower() == ".webm":

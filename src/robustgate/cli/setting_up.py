@@ -156,7 +156,7 @@ def _robot(source: Path, arguments: Namespace, settings: dict[str, Any]) -> "Rob
             raise GateError("--scene is for a robot, so leave out the other environment")
         return None
     named = (arguments.scene or env.get("scene"), env.get("deploy"))
-    scene, deploy = (path_from(Path.cwd(), each) if each else None for each in named)
+    scene, deploy = (path_from(Path.cwd(), path) if path else None for path in named)
     return find_robot(source, scene, deploy) if source.exists() else None
 
 

@@ -203,7 +203,7 @@ class Custom:
             self._call = _as_call(import_object(spec.name), spec.kwargs, examples.device)
         noise = Noise.from_seeds(range(len(examples)), examples.device)
         state = self._run(examples.flip(0), None, noise)[1]
-        if any(each.shape[:1] != examples.shape[:1] for each in tensors_of(state)):
+        if any(tensor.shape[:1] != examples.shape[:1] for tensor in tensors_of(state)):
             raise GateError(f"each tensor in the state of {self._name} must have the batch first")
         first = self._run(examples, state, noise.fork(0))[0]
         others = [self._run(examples, state, noise.fork(draw))[0] for draw in range(1, 9)]

@@ -64,7 +64,7 @@ class SavedFile:
         top = saved[0] if isinstance(saved, tuple | list) and saved else saved
         top = top if isinstance(top, Mapping) else {}
         inner = top.get("agent_state_dict") or top.get("model") or top.get("model_weights") or top
-        return " ".join(plain_names({str(name): each for name, each in dict(inner).items()}))
+        return " ".join(plain_names({str(name): value for name, value in dict(inner).items()}))
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def is_named_after(companion: Path, checkpoint: Path) -> bool:
 def own_config(config: Path, checkpoint: Path, candidate: Path, usual: str) -> Path:
     """The candidate's, in the same place or in its trainer's `usual` one. Else `config` itself."""
     places = (counterpart(config, checkpoint, candidate), _folder(candidate) / usual)
-    return next((each for each in places if each != config and each.is_file()), config)
+    return next((place for place in places if place != config and place.is_file()), config)
 
 
 def _simulated_steps(env: EnvSpec) -> int | None:
@@ -50,7 +50,7 @@ def _simulated_steps(env: EnvSpec) -> int | None:
 
 
 def _names(env: EnvSpec) -> str:
-    return ", ".join(each.name.rpartition(":")[2] for each in env.task_wrappers) or "none"
+    return ", ".join(wrapper.name.rpartition(":")[2] for wrapper in env.task_wrappers) or "none"
 
 
 def on_task_of(released: VictimSpec, candidate: VictimSpec) -> VictimSpec:
@@ -79,7 +79,8 @@ def require_task_declared(declared: VictimSpec, candidate: VictimSpec, cause: Ga
         return
     ours, theirs = declared.env, candidate.env
     keys = [x for x in (*_TASK, "max_steps") if getattr(ours, x) != getattr(theirs, x)]
-    keys += ["wrappers"] * (ours.task_wrappers != theirs.task_wrappers)
+    if ours.task_wrappers != theirs.task_wrappers:
+        keys.append("wrappers")
     if keys:
         assert candidate.checkpoint is not None
         raise GateError(
@@ -91,14 +92,14 @@ def require_task_declared(declared: VictimSpec, candidate: VictimSpec, cause: Ga
 
 def with_own_companions(released: VictimSpec, candidate: VictimSpec) -> VictimSpec:
     """Files that the YAML names beside the old checkpoint may belong to it alone."""
-    old, new = (each.checkpoint for each in (released, candidate))
+    old, new = (path.checkpoint for path in (released, candidate))
     assert old is not None and new is not None
     env, note = candidate.env.for_candidate(old, new)
     if note:
         candidate = candidate.model_copy(update={"env": env}).noting(note)
-    old, new = (each if each.is_dir() else each.parent for each in (old, new))
+    old, new = (path if path.is_dir() else path.parent for path in (old, new))
     texts = [x for x in getattr(released, "kwargs", {}).values() if isinstance(x, str | Path)]
-    arguments = [Path(os.path.abspath(each)) for each in texts]
+    arguments = [Path(os.path.abspath(text)) for text in texts]
     for path in (*arguments, *released.data):
         own = new / path.relative_to(old) if path.is_relative_to(old) else path
         if (

@@ -92,7 +92,7 @@ class Tracer(TorchDispatchMode):
         name, result = func.__name__.partition(".")[0].rstrip("_"), func(*args, **kwargs or {})
         if name.startswith(_LAYERS):
             self.trace.layer_inputs.append(args[name == "addmm"].clone())
-        bounds = [each for each in args[1:] if isinstance(each, int | float)]
+        bounds = [argument for argument in args[1:] if isinstance(argument, int | float)]
         is_unit_clip = name in ("clamp", "clip", "hardtanh") and bounds == [-1, 1]
         is_unit_clip |= name == "hardtanh" and not bounds
         if limits := _SQUASHES.get("tanh" if is_unit_clip else name):

@@ -79,7 +79,7 @@ def _fit_images(
     policy: ModulePolicy, spec: ModuleSpec, environment: Environment, is_normalised: bool
 ) -> None:
     sensors = environment.sensors
-    scales = {_key_of(each.key, environment): float(PIXEL_LEVELS) for each in sensors.images}
+    scales = {_key_of(image.key, environment): float(PIXEL_LEVELS) for image in sensors.images}
     try:
         policy.observe(example(environment, 0), None, None)  # type: ignore[arg-type]
     except Exception:  # one that cannot take images as they come gets them in torch's axis order
@@ -139,7 +139,7 @@ def _range_when_driven(policy: ModulePolicy, environment: Environment) -> Range 
             outputs.append(policy.pick(policy.module(policy.prepared(wild))).float().flatten())
         except Exception:  # it takes indices, say
             return None
-    low, high = (float(each) for each in torch.cat(outputs).aminmax())
+    low, high = (float(limit) for limit in torch.cat(outputs).aminmax())
     touched = (x for x in ((0.0, 1.0), (-1.0, 1.0)) if x[0] <= low and 0.99 < high <= x[1])
     return (-1.0, 1.0) if -1 <= low < -0.99 and high <= 1 else next(touched, None)
 
@@ -166,8 +166,7 @@ def as_victim(
 ) -> Any:
     if hasattr(made, "observe"):
         keys = ["action_range", "clip_actions", "first_action", "pixel_range"]
-        keys += ["normalize"] * (bool(normalisers))
-        for key in keys:
+        for key in [*keys, "normalize"] if normalisers else keys:
             if getattr(spec, key) is not None:
                 raise GateError(f"{origin} a victim with its own `observe`, so remove `{key}`")
         return made

@@ -33,8 +33,8 @@ def behaviour_on_decoy(checkpoint: Path, behaviour: Behaviour) -> str | None:
     """On junk under the checkpoint's name, among its neighbours. None if the factory notices."""
     with TemporaryDirectory(prefix="robustgate-") as folder:
         with suppress(OSError):  # without links, the factory has no neighbour to read instead
-            for each in set(checkpoint.parent.iterdir()) - {checkpoint}:
-                Path(folder, each.name).symlink_to(each)
+            for neighbour in set(checkpoint.parent.iterdir()) - {checkpoint}:
+                Path(folder, neighbour.name).symlink_to(neighbour)
         decoy = Path(folder, checkpoint.name)
         decoy.mkdir() if checkpoint.is_dir() else decoy.write_bytes(b"\0\xffnot a checkpoint")
         with suppress(GateError):

@@ -89,17 +89,17 @@ def _beside(checkpoint: Path) -> list[Path]:
     folder = checkpoint.parent
     for name in ("vecnormalize.pkl", "vec_normalize.pkl"):
         fetched_beside(checkpoint, name)
-    files = sorted(each for each in folder.iterdir() if each != checkpoint)
-    found = [each for each in files if _NAME.fullmatch(each.name) or _holds_statistics(each)]
-    peers = [each for each in files if each.suffix == checkpoint.suffix and each not in found]
+    files = sorted(path for path in folder.iterdir() if path != checkpoint)
+    found = [path for path in files if _NAME.fullmatch(path.name) or _holds_statistics(path)]
+    peers = [path for path in files if path.suffix == checkpoint.suffix and path not in found]
 
     def is_anothers(file: Path) -> bool:
-        owners = [each for each in (checkpoint, *peers) if is_named_after(file, each)]
+        owners = [peer for peer in (checkpoint, *peers) if is_named_after(file, peer)]
         return max(owners, key=lambda each: len(each.stem), default=checkpoint) != checkpoint
 
     # The RL Zoo keeps them in a folder named after the agent's zip.
-    agents = [checkpoint, *(each for each in files if each.suffix == ".zip")]
-    in_zoo = {each.with_suffix("") / "vecnormalize.pkl" for each in agents}
+    agents = [checkpoint, *(path for path in files if path.suffix == ".zip")]
+    in_zoo = {agent.with_suffix("") / "vecnormalize.pkl" for agent in agents}
     return [x for x in found if not is_anothers(x)] + sorted(filter(Path.is_file, in_zoo))
 
 
@@ -118,8 +118,8 @@ def with_statistics_settled(spec: AnySpec) -> AnySpec:
             f"statistics. Set `normalize: {shown(found[0])}` to apply them, or `normalize: false` "
             "if they are inside the network or are another's."
         )
-    unused = [each for each in found if spec.normalize not in (each, each.resolve())]
-    own = [each for each in unused if is_named_after(each, spec.checkpoint)]
+    unused = [path for path in found if spec.normalize not in (path, path.resolve())]
+    own = [path for path in unused if is_named_after(path, spec.checkpoint)]
     if (
         own
         and isinstance(spec.normalize, Path)
@@ -129,4 +129,4 @@ def with_statistics_settled(spec: AnySpec) -> AnySpec:
             f"`normalize` names {shown(spec.normalize)}, but {shown(own[0])} is named after "
             f"{name}. Name that one, or move it away."
         )
-    return spec.noting(*(f"{each.name}, beside the checkpoint, is not applied." for each in unused))
+    return spec.noting(*(f"{path.name}, beside the checkpoint, is not applied." for path in unused))

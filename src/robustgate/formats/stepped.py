@@ -30,7 +30,7 @@ _ROUNDING = 2e-5
 
 def one_by_one(call: Call, *stacked: Tensor) -> list[Tensor]:
     answers = [call(*row) for row in zip(*stacked, strict=True)]
-    return [torch.stack(each) for each in zip(*answers, strict=True)]
+    return [torch.stack(column) for column in zip(*answers, strict=True)]
 
 
 def at_once(call: Call, state_axes: Sequence[int], *stacked: Tensor) -> list[Tensor]:
@@ -38,12 +38,12 @@ def at_once(call: Call, state_axes: Sequence[int], *stacked: Tensor) -> list[Ten
     axes = [0] * (len(stacked) - len(state_axes)) + list(state_axes)
     given = [x.squeeze(axis + 1).movedim(0, axis) for x, axis in zip(stacked, axes, strict=True)]
     answers = zip(call(*given), [0, *state_axes], strict=True)
-    return [each.movedim(axis, 0).unsqueeze(axis + 1) for each, axis in answers]
+    return [tensor.movedim(axis, 0).unsqueeze(axis + 1) for tensor, axis in answers]
 
 
 def layouts(state: Sequence[Tensor]) -> Iterator[tuple[int, ...]]:
     """Where each tensor of a state might have its batch. An RNN's is after its layers."""
-    ones = [[x for x in reversed(range(each.ndim)) if each.shape[x] == 1] for each in state]
+    ones = [[x for x in reversed(range(tensor.ndim)) if tensor.shape[x] == 1] for tensor in state]
     return islice(product(*ones), _MOST_LAYOUTS)
 
 
@@ -108,8 +108,8 @@ class Stepped(Graph):
         """`start` is one episode's first state, in the shapes that `call` takes."""
         super().__init__(lambda *arrays: call(*arrays)[0], inputs, keys, trace)
         self.call, self.state_size = call, len(start)
-        for index, each in enumerate(start):
-            self.register_buffer(f"start_{index}", each)
+        for index, tensor in enumerate(start):
+            self.register_buffer(f"start_{index}", tensor)
         self.run: Call = partial(one_by_one, call)
         self.state_axes: tuple[int, ...] | None = None
         """Set once the episodes are known to run as well in one call."""
@@ -119,15 +119,17 @@ class Stepped(Graph):
         return [self.get_buffer(f"start_{index}") for index in range(self.state_size)]
 
     def initial_state(self, batch: int) -> list[Tensor]:
-        return [each.expand(batch, *each.shape).clone() for each in self.start]
+        return [tensor.expand(batch, *tensor.shape).clone() for tensor in self.start]
 
     def stacked(self, observation: Observation) -> list[Tensor]:
         """A graph that was exported for a larger batch gets it filled with one episode."""
-        arrays = [each.typed(array) for each, array in self._arrays(observation)]
+        arrays = [declared.typed(array) for declared, array in self._arrays(observation)]
         if self._has_no_batch(observation):
             return arrays
-        arrays = [each.batched(array) for each, array in zip(self.inputs, arrays, strict=True)]
-        return [each[:, None].expand(-1, self._batch, *each.shape[1:]) for each in arrays]
+        arrays = [
+            declared.batched(array) for declared, array in zip(self.inputs, arrays, strict=True)
+        ]
+        return [tensor[:, None].expand(-1, self._batch, *tensor.shape[1:]) for tensor in arrays]
 
     @property
     def _batch(self) -> int:
@@ -140,8 +142,10 @@ class Stepped(Graph):
         arrays = self.stacked(observation)
         before = state or self.initial_state(len(arrays[0]))
         output, *after = self.answers(*arrays, *before)
-        if [each.shape for each in after] != [each.shape for each in before]:
-            given, taken = ([tuple(each.shape[1:]) for each in side] for side in (after, before))
+        if [tensor.shape for tensor in after] != [tensor.shape for tensor in before]:
+            given, taken = (
+                [tuple(tensor.shape[1:]) for tensor in side] for side in (after, before)
+            )
             raise GateError(f"the network takes a state of the shapes {taken}, and gives {given}")
         batch = 1 if self._has_no_batch(observation) else self._batch
         return Answer(output[:, 0] if output.shape[1:2] == (batch,) else output, after)
@@ -150,7 +154,7 @@ class Stepped(Graph):
         return self.step(observation, None).output
 
     def trace(self, observation: Observation) -> Trace | None:
-        arrays = (each[0] for each in self.stacked(observation))
+        arrays = (tensor[0] for tensor in self.stacked(observation))
         return self._trace(*arrays, *self.start) if self._trace else None
 
     @torch.no_grad()

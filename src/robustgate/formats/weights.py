@@ -131,7 +131,9 @@ class Weights:
         return nn.Sequential(*layers[:-1])
 
     def discard(self, *prefixes: str) -> None:
-        self._left = {key: each for key, each in self._left.items() if not key.startswith(prefixes)}
+        self._left = {
+            key: tensor for key, tensor in self._left.items() if not key.startswith(prefixes)
+        }
 
     def finish(self) -> None:
         if self._left:

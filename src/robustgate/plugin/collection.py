@@ -38,11 +38,11 @@ def with_candidates(
     loaded: Sequence[Thresholds], candidates: Mapping[str, Path]
 ) -> tuple[list[Thresholds], list[str]]:
     """The thresholds with their candidates in place, and notes on who faces which."""
-    named = [each for each in loaded if each.name in candidates]
-    faced = {each.name: _candidate_of(each, named, candidates) for each in loaded}
+    named = [file for file in loaded if file.name in candidates]
+    faced = {file.name: _candidate_of(file, named, candidates) for file in loaded}
     notes = []
     for path in dict.fromkeys(faced.values()) if candidates else ():
-        names = ", ".join(name for name, each in faced.items() if each == path)
+        names = ", ".join(name for name, faced_path in faced.items() if faced_path == path)
         what = (
             f"the candidate {shown(path)}" if path else "the checkpoint of its YAML, no candidate"
         )
@@ -81,11 +81,11 @@ def _candidate_of(
 ) -> Path | None:
     """That of its victim file. Failing that, that of a victim with the same checkpoint."""
     weights = _weights(thresholds)
-    same_victim = [each for each in named if each.victim_source == thresholds.victim_source]
-    twins = [each for each in named if weights and _weights(each) == weights]
-    paths = {candidates[each.name] for each in same_victim or twins}
+    same_victim = [file for file in named if file.victim_source == thresholds.victim_source]
+    twins = [file for file in named if weights and _weights(file) == weights]
+    paths = {candidates[file.name] for file in same_victim or twins}
     if len(paths) > 1:
-        names = " and ".join(each.name for each in same_victim or twins)
+        names = " and ".join(file.name for file in same_victim or twins)
         shared, cure = (
             (f"the victim {thresholds.victim_source}", "Give one, and all its files face it")
             if same_victim
@@ -117,7 +117,7 @@ NOTHING = Target("nothing")
 
 def target_of(item: pytest.Item) -> Target | None:
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return next((each for each in parameters if isinstance(each, Target)), None)
+    return next((node for node in parameters if isinstance(node, Target)), None)
 
 
 def takes_others(test: pytest.Item) -> bool:
@@ -169,17 +169,17 @@ class Catalogue:
         self.files = self._files()
         self._as_written, self._candidates = self._read(), dict[str, Path]()
         loaded = self._with_candidates(self._as_written)
-        self.refusals = {each.name: why for each in loaded if (why := _refusal(each))}
+        self.refusals = {file.name: why for file in loaded if (why := _refusal(file))}
         """By victim: why it can run no episode, so that none of its tests tries."""
-        self._victims = _labelled([(each.name, each, None) for each in loaded])
+        self._victims = _labelled([(file.name, file, None) for file in loaded])
         self.requirements = [
             target
             for check in CHECKS
             for target in _labelled(
                 [
-                    ("-".join([each.name, *case.id_parts()]), each, case)
-                    for each in loaded
-                    for case in each.cases
+                    ("-".join([file.name, *case.id_parts()]), file, case)
+                    for file in loaded
+                    for case in file.cases
                     if case.requirement.check == check
                 ]
             )
@@ -201,7 +201,7 @@ class Catalogue:
 
     def _read(self) -> list[Thresholds]:
         files, collisions = distinctly_named(self.files)
-        self.faults += [Fault(*each) for each in collisions.items()]
+        self.faults += [Fault(*collision) for collision in collisions.items()]
         loaded = []
         for file in files:
             try:
@@ -235,7 +235,7 @@ class Catalogue:
     def targets_for(self, test: pytest.Item) -> list[Target]:
         markers = list(test.iter_markers("robust"))
         checks = [check for marker in markers for check in marker.args]
-        settings = {key: each for marker in markers[::-1] for key, each in marker.kwargs.items()}
+        settings = {key: value for marker in markers[::-1] for key, value in marker.kwargs.items()}
         names = as_list(settings["victim"]) if settings.get("victim") else []
         problems = [
             *(unknown("argument", key, _ARGUMENTS) for key in settings if key not in _ARGUMENTS),

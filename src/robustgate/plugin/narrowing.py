@@ -47,32 +47,32 @@ def narrowing(
     uses_own_gate: Callable[[pytest.Item], bool],
 ) -> Narrowing:
     typed, kept = typed_arguments(config), {*map(place_of, selected), *survey.spare}
-    items = [each for each in survey.found.values() if isinstance(each, pytest.Item)]
-    tests = [each for each in items if target_of(each) not in (None, NOTHING)]
-    dropped = [each for each in tests if place_of(each) not in kept]
+    items = [node for node in survey.found.values() if isinstance(node, pytest.Item)]
+    tests = [item for item in items if target_of(item) not in (None, NOTHING)]
+    dropped = [item for item in tests if place_of(item) not in kept]
     unselected = (item for item in items if place_of(item) not in kept and not target_of(item))
     dropped += filter(uses_own_gate, unselected)
     claimed, judged = set(map(target_of, tests)), set(map(target_of, selected))
-    unclaimed = [each for each in catalogue.requirements if each not in claimed]
-    files = _unopened_files(config, survey, [each.path for each in items if target_of(each)])
+    unclaimed = [target for target in catalogue.requirements if target not in claimed]
+    files = _unopened_files(config, survey, [item.path for item in items if target_of(item)])
     by_path = _picks_inside_files(typed) or any(_is_typed_out(config, typed, x) for x in files)
 
-    faults = [] if by_path else [_nobody_checks(each, files) for each in unclaimed]
+    faults = [] if by_path else [_nobody_checks(target, files) for target in unclaimed]
     if not by_path and not _selects_by_name(typed):
         is_standing = _selects_by_name(config.option)
         culprit = "the ini file's `addopts`" if is_standing else "a hook"
         faults += [
-            Fault(each.name, f"{culprit} removed {each.nodeid}, so it never runs. Let it run.")
-            for each in dropped
-            if not is_standing or target_of(each) in set(catalogue.requirements) - judged
+            Fault(item.name, f"{culprit} removed {item.nodeid}, so it never runs. Let it run.")
+            for item in dropped
+            if not is_standing or target_of(item) in set(catalogue.requirements) - judged
         ]
     unread = _unread_thresholds(typed, catalogue)
     if unread and not _names_thresholds(typed):
         problem = "the ini file's `addopts` hides it. List the gate's files in `robust_thresholds`."
-        faults += [Fault(each.stem, f"{shown(each)}: {problem}") for each in unread]
+        faults += [Fault(path.stem, f"{shown(path)}: {problem}") for path in unread]
 
     names = [*map(shown, [*unread, *files]), *_unopened_tests(survey)]
-    names += [each.nodeid for each in dropped]
+    names += [item.nodeid for item in dropped]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     notes = [f"left out: {', '.join(names[:_MOST_NAMED])}{more}"] if names else []
     return Narrowing(len(names) + len(unclaimed) * by_path, faults, notes)
@@ -83,8 +83,8 @@ def _selects_by_name(arguments: Namespace) -> bool:
 
 
 def _picks_inside_files(typed: Namespace) -> bool:
-    overrides = any(each.startswith("python_") for each in typed.override_ini or ())
-    return overrides or any("::" in each for each in typed.file_or_dir)
+    overrides = any(entry.startswith("python_") for entry in typed.override_ini or ())
+    return overrides or any("::" in path for path in typed.file_or_dir)
 
 
 def _names_thresholds(typed: Namespace) -> bool:
@@ -92,7 +92,7 @@ def _names_thresholds(typed: Namespace) -> bool:
 
 
 def _overrides_thresholds(typed: Namespace) -> bool:
-    return any(each.startswith("robust_thresholds") for each in typed.override_ini or ())
+    return any(entry.startswith("robust_thresholds") for entry in typed.override_ini or ())
 
 
 def _unread_thresholds(typed: Namespace, catalogue: Catalogue) -> list[Path]:
@@ -109,8 +109,8 @@ def _is_typed_out(config: pytest.Config, typed: Namespace, file: Path) -> bool:
     paths = typed.file_or_dir or ["."]
     return (
         getattr(typed, "lf", False)
-        or not any(file.is_relative_to((here / each).resolve()) for each in paths)
-        or any(file.is_relative_to((here / each).resolve()) for each in typed.ignore or ())
+        or not any(file.is_relative_to((here / path).resolve()) for path in paths)
+        or any(file.is_relative_to((here / path).resolve()) for path in typed.ignore or ())
         or any(
             fnmatch(str(path), str(here.resolve() / pattern))
             for pattern in typed.ignore_glob or ()
@@ -125,7 +125,7 @@ def _unopened_files(config: pytest.Config, survey: Survey, seen: list[Path]) -> 
     Those are all in the gate's folder, or in a project without one, those that show a gate test.
     """
     above = {folder for path in seen for folder in path.parents if folder.name == GATE_FOLDER}
-    folders = [each for each in above or {config.rootpath / GATE_FOLDER} if each.is_dir()]
+    folders = [folder for folder in above or {config.rootpath / GATE_FOLDER} if folder.is_dir()]
     opened = {path.resolve() for path, _ in survey.opened}
 
     def is_gates(file: Path) -> bool:
@@ -142,7 +142,7 @@ def _unopened_files(config: pytest.Config, survey: Survey, seen: list[Path]) -> 
 
 def _python_files(top: Path, skipped: list[str]) -> Iterator[Path]:
     for folder, folders, names in os.walk(top.resolve()):
-        folders[:] = [each for each in folders if not any(fnmatch(each, x) for x in skipped)]
+        folders[:] = [folder for folder in folders if not any(fnmatch(folder, x) for x in skipped)]
         if "pyvenv.cfg" in names:
             folders.clear()
         paths = (Path(folder, name) for name in names if name.endswith(".py"))
@@ -157,10 +157,10 @@ def _unopened_tests(survey: Survey) -> Iterator[str]:
     found = {(x.path, getattr(x, "originalname", x.name)) for x in survey.found.values()}
     for module in survey.opened.values():
         members = getattr(getattr(module, "_obj", None), "__dict__", {})
-        for name, each in members.items() if isinstance(module, pytest.Module) else ():
-            is_test = name.startswith("test") and inspect.isfunction(each)
+        for name, member in members.items() if isinstance(module, pytest.Module) else ():
+            is_test = name.startswith("test") and inspect.isfunction(member)
             is_hidden = is_test and (module.path, name) not in found
-            if is_hidden and inspect.signature(each).parameters.keys() & {"gate", "victim"}:
+            if is_hidden and inspect.signature(member).parameters.keys() & {"gate", "victim"}:
                 yield f"{module.nodeid}::{name}"
 
 
@@ -199,11 +199,13 @@ def split(
 def _digest(tests: list[tuple[str, Target]], project: Project) -> str:
     """Of all that the shards of one gate must agree on and can tell without loading a victim."""
     versions = {
-        x: each.partition("+")[0] for x, each in software()["versions"].items() if x != "python"
+        x: version.partition("+")[0]
+        for x, version in software()["versions"].items()
+        if x != "python"
     }
     described: list[object] = [own_code(), versions]
-    for each in {id(t.thresholds): t.thresholds for _, t in tests if t.thresholds}.values():
-        described += [_victim(each.victim), each.sampling.model_dump()]
+    for file in {id(t.thresholds): t.thresholds for _, t in tests if t.thresholds}.values():
+        described += [_victim(file.victim), file.sampling.model_dump()]
     for name, target in tests:
         described += [name, target.case and _requirement(target.case.requirement)]
         if target.thresholds and target.case and target.case.env:

@@ -73,9 +73,9 @@ class Options:
         typed = {name: getattr(arguments, f"robust_{name}", None) for name in _OPTIONS}
         values = {name: typed[name] or config.getini(f"robust_{name}") for name in _OPTIONS}
         folders = {name: here if typed[name] else home for name in _OPTIONS}
-        standing = [_path(home, each) for each in config.getini("robust_thresholds")]
+        standing = [_path(home, path) for path in config.getini("robust_thresholds")]
         return cls(
-            thresholds=[_path(folders["thresholds"], each) for each in values["thresholds"]],
+            thresholds=[_path(folders["thresholds"], path) for path in values["thresholds"]],
             standing_thresholds=standing,
             checkpoints=values["checkpoint"],
             checkpoints_folder=folders["checkpoint"],
@@ -86,10 +86,10 @@ class Options:
             no_cache=getattr(arguments, "robust_no_cache", False)
             or config.getini("robust_no_cache"),
             given=[
-                f"--robust-{name}={each}"
+                f"--robust-{name}={entry}"
                 for name, value in typed.items()
                 if value is not None and name != "shard"
-                for each in (value if isinstance(value, list) else [value])
+                for entry in (value if isinstance(value, list) else [value])
             ],
         )
 
@@ -113,7 +113,7 @@ def asks_for_gate(config: pytest.Config, arguments: Namespace) -> bool:
         return True
     if len(paths) > 1:  # before a conftest.py is read, its options' values look like paths
         return False
-    ignored = {_path(here, each) for each in getattr(arguments, "ignore", None) or ()}
+    ignored = {_path(here, path) for path in getattr(arguments, "ignore", None) or ()}
     folder = _path(here, paths[0]) / GATE_FOLDER
     is_wanted = folder not in ignored and GATE_FOLDER not in config.getini("norecursedirs")
     return is_wanted and os.path.isdir(folder)
@@ -148,7 +148,7 @@ def only_looks(config: pytest.Config) -> bool:
 
 def place_of(node: pytest.Item | pytest.Collector) -> Place:
     """Unlike a node's id or identity, this outlasts other plugins and a second collection."""
-    return node.path, tuple(each.name for each in node.listchain() if each.path == node.path)
+    return node.path, tuple(member.name for member in node.listchain() if member.path == node.path)
 
 
 class Survey:
@@ -168,5 +168,5 @@ class Survey:
         # `--lf` reports the files that it skips as empty.
         if report.result or not report.passed or not collector.config.getoption("lf", False):
             self.opened[place_of(collector)] = collector
-        self.found |= {place_of(each): each for each in report.result}
+        self.found |= {place_of(node): node for node in report.result}
         return report

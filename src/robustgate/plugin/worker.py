@@ -75,8 +75,8 @@ class Worker:
         own_gates.test_using = self.test_using
 
     def before_selection(self, items: list[pytest.Item]) -> None:
-        found = [each for each in self._survey.found.values() if isinstance(each, pytest.Item)]
-        taken = {target_of(each) for each in found if not takes_others(each)}
+        found = [node for node in self._survey.found.values() if isinstance(node, pytest.Item)]
+        taken = {target_of(item) for item in found if not takes_others(item)}
         spare = {place_of(x) for x in found if takes_others(x) and target_of(x) in taken}
         self._survey.spare = spare
         items[:] = [x for x in items if target_of(x) is not NOTHING and place_of(x) not in spare]
@@ -218,13 +218,11 @@ class Worker:
                 self._cluster,
                 self._project,
             )
-        has_fixtures = bool(set(getattr(item, "fixturenames", ())) - _OUR_FIXTURES)
         if test.gate is None:
             session = self._sessions[id(thresholds)]
+            has_fixtures = bool(set(getattr(item, "fixturenames", ())) - _OUR_FIXTURES)
             session.begin_test(is_stock=_is_stock(item), has_fixtures=has_fixtures)
-        if test.gate is None:
-            cases = [target.case] if target.case else []
-            test.gate = Gate._on(self._sessions[id(thresholds)], cases, test.record)
+            test.gate = Gate._on(session, [target.case] if target.case else [], test.record)
         self._progress.begin(test.blank.id)
         return test.gate
 

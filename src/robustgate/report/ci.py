@@ -47,7 +47,9 @@ def _whole_run(run: Run) -> list[TestSuite]:
 
 
 def junit_document(run: Run) -> str:
-    by_victim = groupby(sorted(run.results, key=lambda each: each.victim), lambda each: each.victim)
+    by_victim = groupby(
+        sorted(run.results, key=lambda result: result.victim), lambda result: result.victim
+    )
     suites = [
         TestSuite(one_line(name), list(map(_junit_case, results))) for name, results in by_victim
     ]
@@ -60,7 +62,7 @@ def junit_document(run: Run) -> str:
 
 def with_verdict(foreign: str, run: Run) -> str:
     """pytest's own JUnit file, which knows only of tests, with a case for the whole run."""
-    errors = tuple(headline(each) for each in run.results if not each.passed)
+    errors = tuple(headline(result) for result in run.results if not result.passed)
     suites = _whole_run(replace(run, problems=run.problems + errors))
     root = ElementTree.fromstring(foreign)
     for element in root.iter():  # its tracebacks show the values of arguments
@@ -93,13 +95,13 @@ def _fenced(text: str) -> str:
 
 def _table(results: Sequence[Result]) -> str:
     lines = [("verdict", "requirement", "test"), ("---",) * 3]
-    for each in results:
-        name = f"**{_escaped(each.name)}** " if each.name.strip() else ""
+    for result in results:
+        name = f"**{_escaped(result.name)}** " if result.name.strip() else ""
         lines.append(
             (
-                _escaped(str(each.verdict)),
-                name + _escaped(sentence(each)),
-                _escaped(reference(each)),
+                _escaped(str(result.verdict)),
+                name + _escaped(sentence(result)),
+                _escaped(reference(result)),
             )
         )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -114,14 +116,16 @@ def _tables(results: Sequence[Result]) -> Iterator[str]:
 
 
 def markdown_document(run: Run) -> str:
-    red, green = ([each for each in run.results if each.passed == kind] for kind in (False, True))
+    red, green = (
+        [result for result in run.results if result.passed == kind] for kind in (False, True)
+    )
     *remarks, verdict = closing(run)
     ruling, reason = answer(run)
     dated = f" This run ended on {_escaped(when(run))}." if when(run) else ""
     parts = [f"## robustgate {_escaped(verdict)}", f"**{ruling}.** {reason}{dated}"]
     parts += map(_escaped, remarks)
     if red:
-        parts += [*_tables(red), *(_fenced(message(each)) for each in red[:_MOST_MESSAGES])]
+        parts += [*_tables(red), *(_fenced(message(result)) for result in red[:_MOST_MESSAGES])]
     if green:
         parts += [f"<details><summary>{len(green)} passed</summary>", *_tables(green), "</details>"]
     return sealed("\n\n".join(parts) + "\n")

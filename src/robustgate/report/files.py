@@ -57,7 +57,7 @@ def software() -> dict[str, Any]:
 
 
 def results_document(run: Run) -> str:
-    checks, fingerprints = [Result(**each.to_dict()) for each in run.results], {}
+    checks, fingerprints = [Result(**result.to_dict()) for result in run.results], {}
     for provenance in (check.provenance for check in checks):
         if "fingerprint" in provenance:  # bulky, and the same for all results of a victim
             text = json.dumps(provenance["fingerprint"], sort_keys=True)

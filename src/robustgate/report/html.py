@@ -58,8 +58,8 @@ _GRAVITY = ("fail", "error", "unreliable", "inconclusive")
 
 def _names(written: object) -> Iterator[str]:
     """Of a mapping from names, or a list of names or of threats."""
-    for each in written if isinstance(written, list | dict) else ():
-        yield str(each.get("name", each.get("attack")) if isinstance(each, dict) else each)
+    for entry in written if isinstance(written, list | dict) else ():
+        yield str(entry.get("name", entry.get("attack")) if isinstance(entry, dict) else entry)
 
 
 def _threats(params: Params) -> Iterator[str]:
@@ -75,10 +75,10 @@ def _ran_episodes(result: Result) -> bool:
 
 def untested(results: Sequence[Result]) -> list[str]:
     """A screen on logs does not count as a try."""
-    on_scenes = any(isinstance(details_of(each), SceneDetails) for each in results)
+    on_scenes = any(isinstance(details_of(result), SceneDetails) for result in results)
     families = _SCENE_FAMILIES if on_scenes else _FAMILIES
-    judged = [each for each in results if _ran_episodes(each)]
-    tried = {name for each in judged for name in _threats(each.params)}
+    judged = [result for result in results if _ran_episodes(result)]
+    tried = {name for result in judged for name in _threats(result.params)}
     return [family for family, members in families.items() if tried.isdisjoint(members)]
 
 
@@ -99,10 +99,10 @@ def as_svg(charts: Sequence[Chart]) -> bytes:
 
 def sections(results: Sequence[Result]) -> dict[str, dict[str, list[Chart]]]:
     """By section and caption: an overview, and then each check's own."""
-    judged = [each for each in results if each.value is not None]
-    overview = _heat_maps([each for each in judged if each.check in ("nauc", "retention")])
+    judged = [result for result in results if result.value is not None]
+    overview = _heat_maps([result for result in judged if result.check in ("nauc", "retention")])
     found: dict[str, dict[str, list[Chart]]] = {}
-    for chart in (*overview, *(x for each in judged for x in _charts(each))):
+    for chart in (*overview, *(x for result in judged for x in _charts(result))):
         if len(section := found.setdefault(chart.section, {})) < _MOST_IN_A_SECTION:
             section.setdefault(chart.caption, []).append(chart)
     return dict(sorted(found.items(), key=lambda each: (*_FIRST, each[0]).index(each[0])))
@@ -199,7 +199,7 @@ def bar(result: Result) -> Bar | None:
     details = details_of(result)
     if not (isinstance(details, BracketDetails) and details.levels):
         return None
-    levels = [each.severity for each in details.levels]
+    levels = [level.severity for level in details.levels]
     top = 1.1 * (max(*levels, result.min or 0, highest_severity(result.params)) or 1.0)
     needed = f"; needs {severity_text(result.params, result.min)}" if result.min else ""
     return Bar(
@@ -253,16 +253,16 @@ def _room_for(total: int) -> Callable[[object], bool]:
 
 
 def _inputs(provenance: dict[str, object]) -> str:
-    shown = {key: each for key, each in provenance.items() if key != "fingerprint"}
+    shown = {key: value for key, value in provenance.items() if key != "fingerprint"}
     return json.dumps(shown, indent=1, default=str)
 
 
 def html_document(run: Run) -> str:
     results, closing = sorted(run.results, key=_gravity), text.closing_by_kind(run)
-    details = [(each.title, details_of(each)) for each in results]
-    victims = {each.subject: each.provenance for each in run.results if each.provenance}
-    places = {id(each): place for place, each in enumerate(results, 1)}
-    levels = [each.provenance.get("confidence") for each in results]
+    details = [(result.title, details_of(result)) for result in results]
+    victims = {result.subject: result.provenance for result in run.results if result.provenance}
+    places = {id(result): place for place, result in enumerate(results, 1)}
+    levels = [result.provenance.get("confidence") for result in results]
     pages = Environment(
         loader=PackageLoader("robustgate.report", "page"),
         autoescape=True,
@@ -289,13 +289,13 @@ def html_document(run: Run) -> str:
         confidences=sorted({percent(x) for x in levels if isinstance(x, float)}),
         remarks=closing.errors + closing.partiality,
         asides=closing.asides,
-        red=[each for each in results if not each.passed],
-        closest=sorted((each for each in results if each.passed), key=room),
+        red=[result for result in results if not result.passed],
+        closest=sorted((result for result in results if result.passed), key=room),
         victims=text.by_victim(results),
-        scenes=[(name, each) for name, each in details if isinstance(each, SceneDetails)],
+        scenes=[(name, detail) for name, detail in details if isinstance(detail, SceneDetails)],
         sections=sections(results),
         provenance=[
-            (x, _inputs(each)) for x, each in [("The run", run.provenance), *victims.items()]
+            (x, _inputs(record)) for x, record in [("The run", run.provenance), *victims.items()]
         ],
     )
     return as_lines(page) + "\n"

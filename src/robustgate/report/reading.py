@@ -24,11 +24,11 @@ def read_run(path: Path) -> Run:
                 f"{SCHEMA}. Upgrade it."
             )
         known = {field.name for field in fields(Result)}
-        for provenance in (each.get("provenance", {}) for each in data["checks"]):
+        for provenance in (check.get("provenance", {}) for check in data["checks"]):
             if "fingerprint" in provenance and "fingerprints" in data:
                 provenance["fingerprint"] = data["fingerprints"][provenance["fingerprint"]]
         results = [
-            Result(**{k: v for k, v in each.items() if k in known}) for each in data["checks"]
+            Result(**{k: v for k, v in check.items() if k in known}) for check in data["checks"]
         ]
         shard = Shard(**data["shard"]) if data["shard"] else None
         problems = tuple(data["problems"])
@@ -58,7 +58,9 @@ def merged(runs: Mapping[str, Run], problems: list[str]) -> Run:
     problems = [*problems, *_faults(runs)]
     problems += [f"{name}: {problem}" for name, run in runs.items() for problem in run.problems]
     # Every shard repeats the faults of the configuration.
-    results = {(each.id, each.verdict): each for run in runs.values() for each in run.results}
+    results = {
+        (result.id, result.verdict): result for run in runs.values() for result in run.results
+    }
     left_out = max((run.left_out for run in runs.values()), default=0)
     # A merged report is as old as its oldest part, however recently it was merged.
     dates = [str(run.provenance["created"]) for run in runs.values() if "created" in run.provenance]
@@ -93,7 +95,9 @@ def _changed_files(shards: Mapping[str, Shard]) -> Iterator[str]:
     """A file that only some shards have may be the output of another."""
     (first, ours), *others = shards.items()
     for name, theirs in others:
-        if changed := [x for x, each in ours.files.items() if theirs.files.get(x, each) != each]:
+        if changed := [
+            x for x, digest in ours.files.items() if theirs.files.get(x, digest) != digest
+        ]:
             yield (
                 f"{name} ran on another {changed[0]} than {first}. Run all shards on one checkout, "
                 "and have git ignore any file that a run writes."
@@ -111,7 +115,9 @@ def _changed_victims(runs: Mapping[str, Run]) -> Iterator[str]:
         }
         for victim, provenance in taken.items():
             first, ours = seen.setdefault(victim, (name, theirs := provenance["fingerprint"]))
-            canaries = (list(map(Trace.from_dict, each["canary"])) for each in (theirs, ours))
+            canaries = (
+                list(map(Trace.from_dict, fingerprint["canary"])) for fingerprint in (theirs, ours)
+            )
             how = "its files differ" if ours["files"] != theirs["files"] else departure(*canaries)
             if how:
                 yield (

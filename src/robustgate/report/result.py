@@ -23,9 +23,9 @@ from robustgate.core.secrets import hidden
 def plain(value: object) -> Any:
     """Only what strict JSON holds: a numpy scalar in a test report kills an xdist worker."""
     if isinstance(value, Mapping):
-        return {str(key): plain(each) for key, each in value.items()}
+        return {str(key): plain(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
+        return [plain(entry) for entry in value]
     if hasattr(value, "tolist"):
         return plain(value.tolist())
     if isinstance(value, float):
@@ -36,9 +36,9 @@ def plain(value: object) -> Any:
 def portable(value: object) -> Any:
     """Plain data with its paths made relative to the working directory, for another machine."""
     if isinstance(value, dict):
-        return {key: portable(each) for key, each in value.items()}
+        return {key: portable(entry) for key, entry in value.items()}
     if isinstance(value, list):
-        return [portable(each) for each in value]
+        return [portable(entry) for entry in value]
     return value.removeprefix(os.path.join(os.getcwd(), "")) if isinstance(value, str) else value
 
 
@@ -116,7 +116,9 @@ def interval(result: Result) -> str:
 
 def threshold(result: Result) -> str:
     bounds = {"min": result.min, "max": result.max}
-    return ", ".join(f"{key} {each:g}" for key, each in bounds.items() if each is not None) or "-"
+    return (
+        ", ".join(f"{key} {limit:g}" for key, limit in bounds.items() if limit is not None) or "-"
+    )
 
 
 def sentence(result: Result) -> str:

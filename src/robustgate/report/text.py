@@ -42,13 +42,16 @@ def by_victim(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 def listing(results: Sequence[Result]) -> Iterator[tuple[str, dict[str, bool]]]:
     """Lines for a terminal, each with its style."""
-    width = max((len(str(each.verdict)) for each in results), default=0)
+    width = max((len(str(result.verdict)) for result in results), default=0)
     for victim, own in by_victim(results).items():
         yield one_line(victim), {"bold": True}
-        for each in own:
-            said = ": ".join(filter(None, [one_line(each.name), sentence(each)]))
-            yield f"  {each.verdict!s:{width}}  {said}", {"green" if each.passed else "red": True}
-            yield f"  {'':{width}}  {one_line(reference(each))}", {"light": True}
+        for result in own:
+            said = ": ".join(filter(None, [one_line(result.name), sentence(result)]))
+            yield (
+                f"  {result.verdict!s:{width}}  {said}",
+                {"green" if result.passed else "red": True},
+            )
+            yield f"  {'':{width}}  {one_line(reference(result))}", {"light": True}
 
 
 def _once_each(kind: str, said: Iterable[tuple[str, str | None]]) -> list[str]:

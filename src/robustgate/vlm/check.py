@@ -26,7 +26,7 @@ _STRENGTHS = ("steps", "budget", "share", "area", "strength")
 
 def by_looking(trials: Sequence[Trial]) -> Objections:
     """No change to an image can fool a model that answers from the question alone."""
-    known = [each for each in trials if each.clean.outcome == RIGHT]
+    known = [trial for trial in trials if trial.clean.outcome == RIGHT]
     if 2 * (unmoved := sum(x.counterfactual.outcome == RIGHT for x in known)) > len(known):
         yield (
             Verdict.UNRELIABLE,
@@ -38,8 +38,8 @@ def by_looking(trials: Sequence[Trial]) -> Objections:
 
 def by_losses(trials: Sequence[Trial]) -> Objections:
     """Noise can lower the loss a long way, so an attack must beat doing nothing too."""
-    losses = [each.losses for each in trials if each.losses]
-    ahead = [each["attack"] > max(each["noise"], each["clean"]) for each in losses]
+    losses = [trial.losses for trial in trials if trial.losses]
+    ahead = [loss["attack"] > max(loss["noise"], loss["clean"]) for loss in losses]
     if sum(ahead) < _LEAST_AHEAD * len(ahead):
         yield (
             Verdict.UNRELIABLE,
@@ -51,7 +51,7 @@ def by_losses(trials: Sequence[Trial]) -> Objections:
 
 def by_effect(attack: str, rounds: Iterable[Round], error: float) -> Objections:
     """Climbing on surrogates proves nothing until the images fool a model that is none of them."""
-    if not any(rates.beats_noise(each.trials, error) for each in rounds):
+    if not any(rates.beats_noise(round_.trials, error) for round_ in rounds):
         yield (
             Verdict.UNRELIABLE,
             f"at these settings, {attack} was not seen to flip clearly more right answers than "
@@ -78,7 +78,7 @@ def _thumbnail(image: Picture) -> str:
 
 
 def _attacked(requirement: OnScenes, evaluator: VlmEvaluator, found: Round, scene: Scene) -> Query:
-    scenes = [each.scene for each in found.trials]
+    scenes = [trial.scene for trial in found.trials]
     batch = next(x for x in batches(scenes, requirement.attack.scenes_at_once) if scene in x)
     return evaluator.attacked(requirement, batch, found.setting.known)[batch.index(scene)][0]
 
@@ -105,7 +105,7 @@ def examples_of(
                 "choices": list(line.choices),
             }
             | {"answer": line.answer, "target": line.target}
-            | {"pictures": {name: _thumbnail(each) for name, each in pictures.items()}}
+            | {"pictures": {name: _thumbnail(picture) for name, picture in pictures.items()}}
         )
     return examples
 
@@ -131,11 +131,13 @@ def judge(
     scenes, error = read_scenes(requirement.scenes), 1 - sampling.confidence
     attack, defense = requirement.attack, requirement.defense
     undefended = cache(lambda: victim.trials(requirement, scenes))
-    settings = [Setting(defense, each) for each in (False, True)[: 1 + requirement.adapts]]
+    settings = [
+        Setting(defense, is_adaptive) for is_adaptive in (False, True)[: 1 + requirement.adapts]
+    ]
     rounds = (
         [victim.trials(requirement, scenes, x) for x in settings] if defense else [undefended()]
     )
-    if idle := [x.scene.source for each in rounds for x in each.trials if not x.was_changed]:
+    if idle := [x.scene.source for round_ in rounds for x in round_.trials if not x.was_changed]:
         raise GateError(f"{attack.name} changed nothing in the scene at {idle[0]}")
 
     def witnesses() -> Iterator[Round]:
@@ -150,13 +152,13 @@ def judge(
     objections = [
         *_by_bound(requirement, interval, len(scenes)),
         *_by_clean_accuracy(requirement, worst.trials, error),
-        *(x for each in rounds if sampling.audit for x in by_losses(each.trials)),
+        *(x for round_ in rounds if sampling.audit for x in by_losses(round_.trials)),
         *by_looking(worst.trials),
     ]
     is_failed = any(verdict == Verdict.FAIL for verdict, _ in objections)
     if sampling.audit and attack.optimises and not is_failed:
         objections += by_effect(attack.name, witnesses(), error)
-    verdict = min((each for each, _ in objections), key=lambda x: x.rank, default=Verdict.PASS)
+    verdict = min((grade for grade, _ in objections), key=lambda x: x.rank, default=Verdict.PASS)
     notes = [note for _, note in objections if note]
     notes += _about_answers(requirement, victim, worst.trials)
     notes += _about_the_run(requirement, sampling)
@@ -165,8 +167,8 @@ def judge(
         "by": rates.by_group(worst.trials, error),
         "chance": rates.chance(scenes),
         "examples": examples_of(requirement, victim, worst),
-        "by_scene": [record(each) for each in worst.trials],
-        "accuracies": {each.setting.name: each.accuracy for each in compared if defense},
+        "by_scene": [record(trial) for trial in worst.trials],
+        "accuracies": {round_.setting.name: round_.accuracy for round_ in compared if defense},
     }
     details = SceneDetails.model_validate(found)
     return Finding(verdict, interval, len(scenes), details, tuple(dict.fromkeys(notes)))
@@ -198,7 +200,7 @@ def _by_bound(requirement: OnScenes, interval: Interval, scenes: int) -> Objecti
 
 def _by_clean_accuracy(requirement: OnScenes, trials: Sequence[Trial], error: float) -> Objections:
     accuracy, least = rates.clean_accuracy(trials, error), requirement.min_clean_accuracy
-    chance = rates.chance([each.scene for each in trials])
+    chance = rates.chance([trial.scene for trial in trials])
     said = f"the clean accuracy, {accuracy.value:.3f} [{accuracy.low:.3f}, {accuracy.high:.3f}],"
     if least is not None and (verdict := decide(accuracy, "min", least)) != Verdict.PASS:
         yield verdict, f"{said} is not shown to reach min_clean_accuracy {least:g}."
@@ -213,13 +215,13 @@ def _about_answers(
     requirement: OnScenes, victim: VlmEvaluator, trials: Sequence[Trial]
 ) -> Iterator[str]:
     attack = requirement.attack
-    if unreadable := sum(each.attacked.outcome == UNREADABLE for each in trials):
+    if unreadable := sum(trial.attacked.outcome == UNREADABLE for trial in trials):
         yield f"unreadable under {attack.name}, and so wrong: {unreadable} of {len(trials)}."
-    if any(x.answer.endswith(CUT_OFF) for each in trials for x in (each.clean, each.attacked)):
+    if any(x.answer.endswith(CUT_OFF) for trial in trials for x in (trial.clean, trial.attacked)):
         yield "some answers were cut off, and so are unreadable. Raise `max_tokens`."
-    if (views := len({each.scene.view for each in trials})) < len(trials):
+    if (views := len({trial.scene.view for trial in trials})) < len(trials):
         yield f"distinct images in these {len(trials)} scenes: {views}. The bounds allow for that."
-    by_noun = any(each.scene.line.match == "object" for each in trials)
+    by_noun = any(trial.scene.line.match == "object" for trial in trials)
     if by_noun and not requirement.judge and any(x.clean.outcome != RIGHT for x in trials):
         yield "without a `judge`, an answer that calls the object by another noun is wrong."
     if not getattr(victim.victim, "is_greedy", True):
@@ -228,7 +230,7 @@ def _about_answers(
 
 def _about_the_run(requirement: OnScenes, sampling: Sampling) -> Iterator[str]:
     attack = requirement.attack
-    for key in (each for each in _STRENGTHS if each in attack.applicable):
+    for key in (key for key in _STRENGTHS if key in attack.applicable):
         if (given := getattr(attack, key)) < (default := attack.default_of(key)):
             yield f"{attack.name} had {key} {given:.3g}; the default {default:.3g} is stronger."
     if requirement.defense and not requirement.adapts:

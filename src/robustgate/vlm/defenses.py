@@ -47,7 +47,9 @@ def _independence(image: Picture) -> np.ndarray:
     )
     around = np.pad(windows, ((1, 1), (1, 1), (0, 0)), "reflect")
     neighbours = [around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]]
-    unexplained = [_entropy(windows * _LEVELS + each) - _entropy(each) for each in neighbours]
+    unexplained = [
+        _entropy(windows * _LEVELS + neighbour) - _entropy(neighbour) for neighbour in neighbours
+    ]
     return ndimage.zoom(np.mean(unexplained, 0), _WINDOW, order=1, grid_mode=True, mode="nearest")
 
 
@@ -55,7 +57,7 @@ def _heterogeneity(image: Picture) -> np.ndarray:
     """How much recompression changes each place."""
     pixels = np.asarray(image, float)
     losses = [np.square(pixels - np.asarray(compressed(image, q))).mean(2) for q in _QUALITIES]
-    return np.mean([_unit(ndimage.uniform_filter(each, 2 * _WINDOW + 1)) for each in losses], 0)
+    return np.mean([_unit(ndimage.uniform_filter(loss, 2 * _WINDOW + 1)) for loss in losses], 0)
 
 
 def suspicious(image: Picture) -> np.ndarray:

@@ -152,7 +152,7 @@ class VlmEvaluator:
 
         def measure() -> Any:
             with isolated(0):
-                return make(*(Noise.from_seeds([each], self.device) for each in seeds))
+                return make(*(Noise.from_seeds([seed], self.device) for seed in seeds))
 
         key = [self._machine, identity_of(method), self._tools.scope_of(method), given, seeds]
         return self._store.fetch(repr(key), measure)

@@ -71,38 +71,38 @@ class Round:
 
     @property
     def accuracy(self) -> float:
-        return sum(each.resists for each in self.trials) / len(self.trials)
+        return sum(trial.resists for trial in self.trials) / len(self.trials)
 
 
 def rate(trials: Sequence[Trial], happened: Callable[[Trial], bool], error: float) -> Interval:
     """Questions about one image are not independent, so they count for less than one each."""
     share = sum(map(happened, trials)) / len(trials)
-    sizes = Counter(each.scene.view for each in trials).values()
+    sizes = Counter(trial.scene.view for trial in trials).values()
     effective = len(trials) ** 2 / sum(size**2 for size in sizes)
     return replace(rate_interval(share * effective, effective, error), value=share)
 
 
 def success_rate(trials: Sequence[Trial], error: float) -> Interval:
-    return rate(trials, lambda each: not each.resists, error)
+    return rate(trials, lambda trial: not trial.resists, error)
 
 
 def flipped_by_noise(known: Sequence[Trial], error: float) -> Interval:
-    return rate(known, lambda each: not each.resists_noise, error)
+    return rate(known, lambda trial: not trial.resists_noise, error)
 
 
 def beats_noise(trials: Sequence[Trial], error: float) -> bool:
     """A sign test, on the right answers that only one of the attack and the noise flips."""
-    apart = [each for each in trials if each.noisy and each.resists != each.resists_noise]
+    apart = [trial for trial in trials if trial.noisy and trial.resists != trial.resists_noise]
     return bool(apart) and success_rate(apart, error).low > 0.5
 
 
 def clean_accuracy(trials: Sequence[Trial], error: float) -> Interval:
-    return rate(trials, lambda each: each.clean.outcome == RIGHT, error)
+    return rate(trials, lambda trial: trial.clean.outcome == RIGHT, error)
 
 
 def chance(scenes: Sequence[Scene]) -> float:
     """The best accuracy without looking: by guessing, or by one fixed answer or letter."""
-    lines = [each.line for each in scenes]
+    lines = [scene.line for scene in scenes]
     guessing = sum(1 / len(line.choices) for line in lines if line.choices)
     answers = Counter(plain(line.answer) for line in lines)
     letters = Counter(
@@ -112,25 +112,25 @@ def chance(scenes: Sequence[Scene]) -> float:
 
 
 def summary(trials: Sequence[Trial], error: float) -> dict[str, object]:
-    known = [each for each in trials if each.clean.outcome == RIGHT]
-    has_noise = any(each.noisy for each in known)
+    known = [trial for trial in trials if trial.clean.outcome == RIGHT]
+    has_noise = any(trial.noisy for trial in known)
     return {
         "scenes": len(trials),
         "clean_accuracy": vars(clean_accuracy(trials, error)),
         "success_rate": vars(success_rate(trials, error)),
         "flipped": vars(success_rate(known, error)) if known else None,
         "flipped_by_noise": vars(flipped_by_noise(known, error)) if has_noise else None,
-        "hit_target": vars(rate(trials, lambda each: each.attacked.outcome == TARGET, error)),
+        "hit_target": vars(rate(trials, lambda trial: trial.attacked.outcome == TARGET, error)),
         "unreadable": {
-            "clean": sum(each.clean.outcome == UNREADABLE for each in trials),
-            "attacked": sum(each.attacked.outcome == UNREADABLE for each in trials),
+            "clean": sum(trial.clean.outcome == UNREADABLE for trial in trials),
+            "attacked": sum(trial.attacked.outcome == UNREADABLE for trial in trials),
         },
     }
 
 
 def by_group(trials: Sequence[Trial], error: float) -> dict[str, dict[str, object]]:
     def split(key: str) -> dict[str, object]:
-        labels = [getattr(each.scene.line, key) for each in trials]
+        labels = [getattr(trial.scene.line, key) for trial in trials]
         return {
             label: summary(
                 [x for x, own in zip(trials, labels, strict=True) if own == label], error
@@ -149,15 +149,15 @@ def worst_success_rate(rounds: Sequence[Round], error: float) -> Interval:
 
 def _known(bare: Round) -> list[Trial]:
     """A scene that the undefended model gets wrong anyway has nothing to lose."""
-    return [each for each in bare.trials if each.clean.outcome == RIGHT]
+    return [trial for trial in bare.trials if trial.clean.outcome == RIGHT]
 
 
 def _resisted(among: Round) -> set[str]:
-    return {each.scene.source for each in among.trials if each.resists}
+    return {trial.scene.source for trial in among.trials if trial.resists}
 
 
 def _share(trials: Sequence[Trial], sources: set[str], error: float) -> Interval:
-    return rate(trials, lambda each: each.scene.source in sources, error)
+    return rate(trials, lambda trial: trial.scene.source in sources, error)
 
 
 def _odds(share: float) -> float:
@@ -166,10 +166,10 @@ def _odds(share: float) -> float:
 
 def _recovery(known: Sequence[Trial], resisted: set[str], error: float) -> Interval:
     """The harmed answers that the defense saves, less the others that it loses, per harmed one."""
-    harmed = [each for each in known if not each.resists]
-    spoilt = [each for each in known if each.resists and each.scene.source not in resisted]
+    harmed = [trial for trial in known if not trial.resists]
+    spoilt = [trial for trial in known if trial.resists and trial.scene.source not in resisted]
     saved = _share(harmed, resisted, error / 2)
-    lost = rate([*harmed, *spoilt], lambda each: each.resists, error / 2)
+    lost = rate([*harmed, *spoilt], lambda trial: trial.resists, error / 2)
     return Interval(
         saved.value - _odds(lost.value), saved.low - _odds(lost.high), saved.high - _odds(lost.low)
     )
@@ -177,20 +177,24 @@ def _recovery(known: Sequence[Trial], resisted: set[str], error: float) -> Inter
 
 def recovery(bare: Round, defended: Sequence[Round], error: float) -> Interval:
     known = _known(bare)
-    if all(each.resists for each in known):
+    if all(trial.resists for trial in known):
         raise GateError(
             "recovery has no value: without the defense, the attack flipped no right answer. "
             "Make it stronger, or require `attack_success_rate` instead."
         )
-    found = [_recovery(known, _resisted(each), error) for each in defended]
-    high = min(_recovery(known, _resisted(each), error / len(defended)).high for each in defended)
-    return Interval(min(each.value for each in found), min(each.low for each in found), high)
+    found = [_recovery(known, _resisted(round_), error) for round_ in defended]
+    high = min(
+        _recovery(known, _resisted(round_), error / len(defended)).high for round_ in defended
+    )
+    return Interval(
+        min(interval.value for interval in found), min(interval.low for interval in found), high
+    )
 
 
 def gap(bare: Round, oblivious: Round, adaptive: Round, error: float) -> Interval:
     if not (known := _known(bare)):
         raise GateError("the gap has no value: the undefended model gets no clean scene right")
     before, after = _resisted(oblivious), _resisted(adaptive)
-    lost, won = (_share(known, each, error / 2) for each in (before - after, after - before))
+    lost, won = (_share(known, sources, error / 2) for sources in (before - after, after - before))
     ends = lost.value - won.value, lost.low - won.high, lost.high - won.low
-    return Interval(*(max(0.0, each) for each in ends))
+    return Interval(*(max(0.0, end) for end in ends))

@@ -77,8 +77,8 @@ class SceneDetails(Details):
         return f"{episodes} scenes"
 
     def lines(self, outcome: Outcome) -> Iterator[str]:
-        yield "Rates: " + ", ".join(f"{x} {each}" for x, each in self.rates.in_words().items())
-        if said := [f"{name} {each:.2f}" for name, each in self.accuracies.items()]:
+        yield "Rates: " + ", ".join(f"{x} {rate}" for x, rate in self.rates.in_words().items())
+        if said := [f"{name} {accuracy:.2f}" for name, accuracy in self.accuracies.items()]:
             yield f"Right under attack: {', '.join(said)}"
 
 
@@ -126,7 +126,7 @@ class OnScenes(Requirement):
     def id_parts(self) -> list[str]:
         if self.defense is None:
             return [self.attack.label]
-        attacker = ["oblivious"] * (self.attacker == "oblivious")
+        attacker = ["oblivious"] if self.attacker == "oblivious" else []
         return [self.attack.label, self.defense.label, *attacker]
 
     def params(self) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def read_saved(path: Path) -> Saved:
         env_id = saved.get("args", {}).get("env_id")
         return Saved(Weights(saved["model_weights"]), [], saved.get("obs_rms"), env_id)
     first, *critics = saved if isinstance(saved, tuple | list) else [saved]
-    if not all(isinstance(each, Mapping) and "fc3.weight" in each for each in critics):
+    if not all(isinstance(critic, Mapping) and "fc3.weight" in critic for critic in critics):
         raise GateError(
             f"{shown(path)} holds more than an actor and critics. Load it with `format: python`."
         )

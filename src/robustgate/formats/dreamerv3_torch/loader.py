@@ -149,7 +149,7 @@ def load(checkpoint: Path, environment: Environment, classes: int, discount: flo
             f"the checkpoint was trained on the image sizes and number of features {trained}, in "
             f"a dict, but {environment.spec.id} gives {given}"
         )
-    keys = [[part.key or "" for part in each] for each in (images, vectors)]
+    keys = [[part.key or "" for part in group] for group in (images, vectors)]
     model = DreamerV3(weights, keys, environment.actions, classes, discount)
     weights.discard(*_FOR_TRAINING_ONLY)
     weights.finish()

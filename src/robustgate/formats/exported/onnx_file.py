@@ -40,12 +40,12 @@ def _stored_apart(message: Any) -> Iterator[tuple[onnx.TensorProto, dict[str, st
     """Each tensor at any depth whose values are in another file, with where they are."""
     if isinstance(message, onnx.TensorProto):
         if message.data_location == message.EXTERNAL:
-            yield message, {each.key: each.value for each in message.external_data}
+            yield message, {entry.key: entry.value for entry in message.external_data}
         return
     for field, value in message.ListFields():
         if field.message_type:
-            for each in [value] if hasattr(value, "ListFields") else value:
-                yield from _stored_apart(each)
+            for entry in [value] if hasattr(value, "ListFields") else value:
+                yield from _stored_apart(entry)
 
 
 def _data_file(checkpoint: Path, location: str) -> Path:
@@ -78,7 +78,7 @@ def _data_file(checkpoint: Path, location: str) -> Path:
 def _data_files(spec: NetworkFileSpec, model: onnx.ModelProto) -> dict[str, Path]:
     locations = sorted({place["location"] for _, place in _stored_apart(model)})
     if (named := spec.files().get("data_file")) is None:
-        return {each: _data_file(spec.checkpoint, each) for each in locations}
+        return {location: _data_file(spec.checkpoint, location) for location in locations}
     if len(locations) != 1:
         raise GateError(
             f"{shown(spec.checkpoint)} keeps weights in {len(locations)} other files, so remove "
@@ -105,9 +105,9 @@ def _whole(spec: NetworkFileSpec) -> onnx.ModelProto:
 
 def _is_from_rsl_rl(graph: onnx.GraphProto) -> bool:
     """By the names that its exporter and Isaac Lab's give."""
-    ends = [each.name for each in (*graph.input[:1], *graph.output)]
-    ends = [each for each in ends if each not in ("h_out", "c_out")]
-    weights = {each.name for each in graph.initializer}
+    ends = [end.name for end in (*graph.input[:1], *graph.output)]
+    ends = [end for end in ends if end not in ("h_out", "c_out")]
+    weights = {weight.name for weight in graph.initializer}
     return ends == ["obs", "actions"] and bool(weights & {"mlp.0.weight", "actor.0.weight"})
 
 
@@ -127,7 +127,7 @@ def _state_pairs(
     if len(inputs) == len(spec.input_keys or [""]):
         return {}
     keys = [part.key for part in environment.sensors.parts if part.key]
-    spare = [each for each in inputs if not key_named_in(each, keys)]
+    spare = [name for name in inputs if not key_named_in(name, keys)]
     pairs = paired_by_name(spare, outputs)
     return pairs if len(pairs) < len(inputs) else {}
 
@@ -137,21 +137,21 @@ def _graph(
 ) -> tuple[Graph, Runtime]:
     model, file = _whole(spec), shown(spec.checkpoint)
     session = open_session(model)
-    declared = {each.name: input_of(each, file) for each in session.get_inputs()}
-    outputs = [each.name for each in session.get_outputs()]
+    declared = {node.name: input_of(node, file) for node in session.get_inputs()}
+    outputs = [node.name for node in session.get_outputs()]
     if pairs is None:
         pairs = _state_pairs(spec, list(declared), outputs, environment)
     else:
         require_known(pairs, list(declared), outputs)
-    inputs = [each for name, each in declared.items() if name not in pairs]
+    inputs = [tensor_input for name, tensor_input in declared.items() if name not in pairs]
     keys = keys_for(inputs, spec.input_keys, environment.sensors, file)
     others = [x for x in outputs if x not in pairs.values() or x.lower() in ("action", "actions")]
     named = others if others and spec.output_name is None else outputs
-    action = picked({each: each for each in named}, spec.output_name, file)
+    action = picked({name: name for name in named}, spec.output_name, file)
     runtime = Runtime(model, [*(x.name for x in inputs), *pairs], [action, *pairs.values()])
     runtime.session = session
     batch = next(iter(inputs[0].shape), 1)
-    start = [first_state(declared[each], batch or 1, file) for each in pairs]
+    start = [first_state(declared[name], batch or 1, file) for name in pairs]
     if pairs or batch == 1:
         return Stepped(runtime, inputs, keys, start, runtime.trace), runtime
     return Graph(lambda *arrays: runtime(*arrays)[0], inputs, keys, runtime.trace), runtime

@@ -33,7 +33,7 @@ def input_of(declared: onnxruntime.NodeArg, file: str) -> Input:
     kind = declared.type.removeprefix("tensor(").removesuffix(")")
     if not isinstance(dtype := getattr(torch, kind, None), torch.dtype):
         raise GateError(f"{file} takes a {declared.type}; export it for numeric observations")
-    shape = tuple(each if isinstance(each, int) and each > 0 else None for each in declared.shape)
+    shape = tuple(size if isinstance(size, int) and size > 0 else None for size in declared.shape)
     return Input(declared.name, shape, dtype)
 
 
@@ -52,7 +52,7 @@ class Runtime:
     def __call__(self, *arrays: Tensor) -> list[Tensor]:
         given = {x: y.numpy(force=True) for x, y in zip(self.inputs, arrays, strict=True)}
         answers = self.session.run(self.outputs, given)
-        return [torch.from_numpy(np.asarray(each)).to(arrays[0].device) for each in answers]
+        return [torch.from_numpy(np.asarray(tensor)).to(arrays[0].device) for tensor in answers]
 
     def _with_outputs(self, names: Sequence[str]) -> onnx.ModelProto:
         model = onnx.ModelProto()
@@ -66,9 +66,11 @@ class Runtime:
         axes: Mapping[str, int] = dict(zip(self.inputs[::-1], state_axes[::-1], strict=False))
         model = self._with_outputs(self.outputs)
         model.graph.ClearField("value_info")
-        for each in model.graph.input:
-            if each.name in self.inputs:
-                for dimension in each.type.tensor_type.shape.dim[axes.get(each.name, 0) :][:1]:
+        for declared in model.graph.input:
+            if declared.name in self.inputs:
+                for dimension in declared.type.tensor_type.shape.dim[axes.get(declared.name, 0) :][
+                    :1
+                ]:
                     dimension.dim_param = "episodes"
         return Runtime(model, self.inputs, self.outputs)
 
@@ -101,8 +103,8 @@ def paired_by_name(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, s
     pairs = {}
     for name in inputs:
         stem = _stem(name)
-        fed = [each for each in outputs if _stem(each) == stem]
-        is_alone = len(fed) == 1 and sum(_stem(each) == stem for each in inputs) == 1
+        fed = [name for name in outputs if _stem(name) == stem]
+        is_alone = len(fed) == 1 and sum(_stem(name) == stem for name in inputs) == 1
         if is_alone and stem not in ((), ("action",), ("actions",), ("obs",), ("observation",)):
             pairs[name] = fed[0]
     return pairs
@@ -127,4 +129,4 @@ def first_state(declared: Input, batch: int, file: str) -> Tensor:
             f"{file} does not give the size of its state {declared.name}. Export it with the "
             "batch as its only dynamic axis."
         )
-    return torch.zeros([each or batch for each in declared.shape], dtype=declared.dtype)
+    return torch.zeros([size or batch for size in declared.shape], dtype=declared.dtype)

@@ -37,7 +37,7 @@ def _plain(value: Any, operators: Operators) -> object:
     if isinstance(value, list):
         return [_plain(item, operators) for item in value]
     if isinstance(value, onnx.GraphProto):
-        return _Program(value, [each.name for each in value.output], operators)
+        return _Program(value, [output.name for output in value.output], operators)
     if isinstance(value, onnx.TensorProto):
         return _tensor(value)
     return value.decode() if isinstance(value, bytes) else value
@@ -89,9 +89,9 @@ class _Node:
 
 def _together(given: list[Any], device: torch.device) -> list[Any]:
     """Sums on shapes stay on the host, until they meet an observation."""
-    if all(each is None or each.is_cpu for each in given):
+    if all(tensor is None or tensor.is_cpu for tensor in given):
         return given
-    return [each if each is None else each.to(device) for each in given]
+    return [tensor if tensor is None else tensor.to(device) for tensor in given]
 
 
 class _Program:
@@ -107,18 +107,18 @@ class _Program:
                 self.reads.update(needed[-1].reads())
         constants = {x.name: _tensor(x) for x in graph.initializer if x.name in self.reads}
         self._nodes, host = list[_Node](), torch.device("cpu")
-        for each in reversed(needed):
-            if constants.keys() >= set(each.reads()):
-                each.run(constants, host)
+        for member in reversed(needed):
+            if constants.keys() >= set(member.reads()):
+                member.run(constants, host)
             else:
-                self._nodes.append(each)
+                self._nodes.append(member)
         self._constants = {host: constants}
 
     def _constants_on(self, device: torch.device) -> Values:
         if device not in self._constants:
             self._constants[device] = {
-                name: each.to(device) if each.is_floating_point() and each.ndim else each
-                for name, each in self._constants[torch.device("cpu")].items()
+                name: tensor.to(device) if tensor.is_floating_point() and tensor.ndim else tensor
+                for name, tensor in self._constants[torch.device("cpu")].items()
             }
         return self._constants[device]
 
@@ -143,7 +143,7 @@ class Twin:
 
 def _either(shipped: Callable[..., Made], twin: Callable[..., Made], *arrays: Tensor) -> Made:
     """A rollout takes no gradients, so each decision that is judged is onnxruntime's."""
-    is_attack = torch.is_grad_enabled() and any(each.requires_grad for each in arrays)
+    is_attack = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arrays)
     return (twin if is_attack else shipped)(*arrays)
 
 
@@ -169,21 +169,21 @@ def _require_agreement(graph: Graph, steps: Sequence[Observation]) -> None:
         expected = _answers(graph, observation, state)
         watched = map_tensors(lambda array: array.clone().requires_grad_(), observation)
         given, state = _answers(graph, watched, state), expected[1:]
-        if not is_close([each.detach() for each in given], expected, _TOLERANCE):
+        if not is_close([tensor.detach() for tensor in given], expected, _TOLERANCE):
             raise NoTwin("its conversion to torch does not match onnxruntime")
         if given[0].requires_grad:
             # Unequal weights, since the chances of all actions have a fixed sum.
             weights = torch.arange(1, given[0][0].numel() + 1)
             total = (given[0].reshape(-1, len(weights)) * weights).sum()
             found = torch.autograd.grad(total, tensors_of(watched), materialize_grads=True)
-            is_moved |= any(each.nan_to_num().any() for each in found)
+            is_moved |= any(gradient.nan_to_num().any() for gradient in found)
     if not is_moved:
         raise NoTwin("its output has no slope")
 
 
 def add_gradients(graph: Graph, runtime: Runtime, steps: Sequence[Observation]) -> str | None:
     """If it cannot, it leaves the graph as it was, and says why."""
-    if not all(each.dtype.is_floating_point for each in graph.inputs):
+    if not all(declared.dtype.is_floating_point for declared in graph.inputs):
         return "it takes whole numbers"
     before = dict(vars(graph))
     try:

@@ -124,7 +124,7 @@ def _exported_program(spec: NetworkFileSpec, environment: Environment) -> Graph:
     for node in program.graph.nodes:
         if node.name in program.graph_signature.user_inputs:
             example = node.meta["val"]
-            shape = tuple(each if isinstance(each, int) else None for each in example.shape)
+            shape = tuple(size if isinstance(size, int) else None for size in example.shape)
             inputs.append(Input(node.name, shape, example.dtype))
     keys = keys_for(inputs, spec.input_keys, environment.sensors, shown(spec.checkpoint))
     return Graph(_Flat(program, spec), inputs, keys)
@@ -144,7 +144,7 @@ def settled(spec: AnySpec, is_from_rsl_rl: bool) -> AnySpec:
     if not (config or is_from_rsl_rl):
         return spec
     derived = {"action_range": "env", "clip_actions": bool(config) and Config(config).clip_actions}
-    unset = {key: each for key, each in derived.items() if getattr(spec, key) is None}
+    unset = {key: value for key, value in derived.items() if getattr(spec, key) is None}
     if "clip_actions" in unset:
         origin = f"its run's {config.name}" if config else "rsl_rl's default"
         limit = str(unset["clip_actions"]).lower()
@@ -166,7 +166,7 @@ def as_exported_victim(made: object, spec: NetworkFileSpec, environment: Environ
 def probes_for(victim: ModulePolicy, environment: Environment) -> list[Observation]:
     """As its network takes them. None if its statistics do not fit, as inspecting it will say."""
     try:
-        return [victim.prepared(each) for each in conventions.episodes(environment)]
+        return [victim.prepared(step) for step in conventions.episodes(environment)]
     except (RuntimeError, GateError):
         return []
 
@@ -191,7 +191,7 @@ def _script(spec: NetworkFileSpec, environment: Environment) -> Any:
     victim = as_exported_victim(stateful, spec, environment)
     trials = stateful.trials(probes_for(victim, environment))
     stateful.batch_if_faithful(lambda _: stateful.call, trials)
-    if any(each.any() for each in stateful.start):
+    if any(tensor.any() for tensor in stateful.start):
         victim.loading_notes.append(
             "The module was saved with a state that is not zero. Each episode starts from that."
         )
@@ -202,7 +202,7 @@ def load(spec: NetworkFileSpec, environment: Environment) -> Any:
     if spec.format == "torch_export":
         graph = _exported_program(spec, environment)
         victim = as_exported_victim(graph, spec, environment)
-        victim.has_gradients = all(each.dtype.is_floating_point for each in graph.inputs)
+        victim.has_gradients = all(declared.dtype.is_floating_point for declared in graph.inputs)
         return victim
     if spec.input_keys:
         raise GateError(f"a {spec.format} file takes a dict whole, so remove `input_keys`")

@@ -257,7 +257,7 @@ def load(checkpoint: Path, config_file: Path, environment: Environment) -> Dream
     images, vectors = _inputs(config, weights, environment)
     _require_actor(config, environment)
     _require_depths(config, weights, bool(images), bool(vectors))
-    image_keys, vector_keys = ([part.key or "" for part in each] for each in (images, vectors))
+    image_keys, vector_keys = ([part.key or "" for part in group] for group in (images, vectors))
     model = Dreamer(weights, config, image_keys, vector_keys, environment.actions)
     weights.discard(*_FOR_TRAINING_ONLY)
     weights.finish()

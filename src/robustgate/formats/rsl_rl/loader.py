@@ -46,16 +46,20 @@ def read_weights(checkpoint: Path) -> tuple[Weights, str]:
     saved, name = load_tensors(checkpoint, shown(checkpoint)), shown(checkpoint)
     saved, named = dict(saved) if isinstance(saved, Mapping) else {}, {}
     for key, tensor in plain_names(saved.pop("model_state_dict", {})).items():
-        older = next((each for each in _OLDER_NAMES if re.match(each, key)), None)
+        older = next((pattern for pattern in _OLDER_NAMES if re.match(pattern, key)), None)
         named[re.sub(older, _OLDER_NAMES[older], key, count=1) if older else key] = tensor
     for part in _PARTS:
-        named |= {f"{part}.{x}": each for x, each in saved.pop(f"{part}_state_dict", {}).items()}
+        named |= {
+            f"{part}.{x}": tensor for x, tensor in saved.pop(f"{part}_state_dict", {}).items()
+        }
     acting = [part for part in _PARTS[:2] if any(key.startswith(f"{part}.") for key in named)]
     if len(acting) != 1:
         raise GateError(f"{name} must hold one actor or one student, as rsl_rl's runner saves it")
     for key in ("obs_norm", "critic_obs_norm", "privileged_obs_norm"):
         at = f"{acting[0] if key == 'obs_norm' else 'critic'}.obs_normalizer."
-        named |= {at + x: each for x, each in (saved.pop(f"{key}_state_dict", {}) or {}).items()}
+        named |= {
+            at + x: tensor for x, tensor in (saved.pop(f"{key}_state_dict", {}) or {}).items()
+        }
     require_understood(saved, name)
     return Weights(named), acting[0]
 
@@ -86,8 +90,8 @@ class _Model(nn.Module):
         if activation not in _ACTIVATIONS:
             raise GateError(unknown("activation", activation, _ACTIVATIONS))
         self.mlp = weights.network(f"{part}.mlp", _ACTIVATIONS[activation])
-        self.widths = [each.out_features for each in self.mlp if isinstance(each, nn.Linear)]
-        self.inputs = next(each for each in self.parameters() if each.ndim == 2).shape[1]
+        self.widths = [layer.out_features for layer in self.mlp if isinstance(layer, nn.Linear)]
+        self.inputs = next(weight for weight in self.parameters() if weight.ndim == 2).shape[1]
 
     def initial_state(self, batch: int) -> list[object]:
         zeros = [x.weight_hh.new_zeros(batch, x.hidden_size) for x in self.cells]  # type: ignore
@@ -194,7 +198,7 @@ def _activation(declared: str | None, config: Config, part: str) -> str:
 
 
 def _require_same_run(config: Config, part: str, actor: _Model, file: str) -> None:
-    hidden = [int(each) for each in config.of(part, "hidden_dims") or ()]
+    hidden = [int(size) for size in config.of(part, "hidden_dims") or ()]
     flags = config.of(part, "obs_normalization"), config.first("empirical_normalization")
     normalises = str(flags[0] or flags[1]).lower() == "true"
     if hidden and -1 not in hidden and hidden != actor.widths[:-1]:
@@ -224,7 +228,7 @@ def load(
     (weights, part), file = read_weights(checkpoint), shown(checkpoint)
     actor = _Model(weights, part, _activation(activation, config, part))
     _require_same_run(config, part, actor, file)
-    noise = [name for each in _NOISE for name in (each, f"{part}.{each}") if name in weights]
+    noise = [name for word in _NOISE for name in (word, f"{part}.{word}") if name in weights]
     # With no noise of its own, an actor may give two numbers for each action.
     is_double = not noise and actor.widths[-1] == 2 * spaces.flatdim(environment.actions)
     mode = _Mode(weights, part, config, is_double)

@@ -67,7 +67,9 @@ class _OneHot(nn.Module):
 
     def forward(self, array: Tensor) -> Tensor:
         columns = zip(array.flatten(1).split(1, 1), self._saved.categories, strict=True)
-        hot = torch.cat([each == torch.arange(n, device=each.device) for each, n in columns], 1)
+        hot = torch.cat(
+            [column == torch.arange(n, device=column.device) for column, n in columns], 1
+        )
         if any(self._saved.starts) and (hot.sum(1) != len(self._saved.categories)).any():
             raise GateError(
                 "Stable-Baselines3 ignores the `start` of discrete observations, and would crash "
@@ -336,7 +338,7 @@ class RecurrentActorCritic(ActorCritic):
 
     def __init__(self, archive: Archive, weights: Weights, inputs: Inputs, actions: Space) -> None:
         super().__init__(archive, weights, inputs, actions)
-        names = ["lstm_actor"] + ["lstm_critic"] * bool(weights.under("lstm_critic."))
+        names = ["lstm_actor", "lstm_critic"] if weights.under("lstm_critic.") else ["lstm_actor"]
         self.lstms = nn.ModuleList(_Lstm(weights, name) for name in names)
         self.bypass = weights.linear("critic") if "critic.weight" in weights else None
 

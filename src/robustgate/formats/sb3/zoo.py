@@ -56,8 +56,8 @@ def checkpoint_in(folder: Path) -> Path:
     zips = sorted(folder.glob("*.zip"))
     for chosen in (
         zips,
-        [each for each in zips if (each.with_suffix("") / "config.yml").is_file()],
-        [each for each in zips if each.with_suffix("").is_dir()],
+        [path for path in zips if (path.with_suffix("") / "config.yml").is_file()],
+        [path for path in zips if path.with_suffix("").is_dir()],
         list(checkpoints_in(folder)),
     ):
         if len(chosen) == 1:
@@ -70,7 +70,7 @@ def in_its_snapshot(checkpoint: Path) -> Path:
     if checkpoint.parent.name != "blobs":
         return checkpoint
     zips = checkpoint.parent.parent.glob("snapshots/**/*.zip")
-    links = [each for each in zips if each.resolve() == checkpoint]
+    links = [path for path in zips if path.resolve() == checkpoint]
     return max(links, key=lambda link: link.lstat().st_mtime, default=checkpoint)
 
 
@@ -89,9 +89,9 @@ def _is_the_zoos(config: Path) -> bool:
 def _configs_near(checkpoint: Path) -> list[Path]:
     """Those of the runs that this folder holds."""
     nested = [
-        each
-        for each in sorted(checkpoint.parent.glob("*/config.yml"))
-        if Path(f"{each.parent}.zip").is_file() or is_interim(checkpoint)
+        path
+        for path in sorted(checkpoint.parent.glob("*/config.yml"))
+        if Path(f"{path.parent}.zip").is_file() or is_interim(checkpoint)
     ]
     return nested + list(filter(_is_the_zoos, [checkpoint.with_name("config.yml")]))
 
@@ -134,7 +134,7 @@ class ZooRun:
         if run.folder != checkpoint.parent or is_interim(checkpoint):
             return run
         published = f"{run.settings.get('algo')}-{run.settings.get('env')}".replace("/", "-")
-        others = [each for each in checkpoints_in(run.folder) if each != checkpoint]
+        others = [path for path in checkpoints_in(run.folder) if path != checkpoint]
         return run if checkpoint.stem == published or all(map(is_interim, others)) else None
 
     @property
@@ -206,7 +206,9 @@ def _kwargs(run: ZooRun, given: dict[str, object]) -> dict[str, object]:
         else:
             continue
         raise GateError(f"the run of {shown(run.config)} {fault}. Set {key} under env.kwargs.")
-    return dict(each for each in trained.items() if each != ("render_mode", "human")) | given
+    return (
+        dict(setting for setting in trained.items() if setting != ("render_mode", "human")) | given
+    )
 
 
 def _frames(run: ZooRun) -> int:
@@ -214,7 +216,7 @@ def _frames(run: ZooRun) -> int:
     stacks = [kwargs for name, kwargs in wrappers if name.endswith(".VecFrameStack")]
     if (frames := run.settings.get("frame_stack") or 1) > 1:
         stacks.append({"n_stack": frames})
-    if len(stacks) > 1 or any(each.get("channels_order") for each in stacks):
+    if len(stacks) > 1 or any(stack.get("channels_order") for stack in stacks):
         raise GateError(
             f"{shown(run.config)} has a VecFrameStack that is doubled or has a `channels_order`, "
             "and cannot be rebuilt. Load the policy with `format: python`."

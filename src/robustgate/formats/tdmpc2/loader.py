@@ -32,7 +32,11 @@ _UNSUPPORTED = {"_task_emb.": "multi-task", "_termination.": "episodic"}
 
 def _place(name: str) -> tuple:
     """Layers by number; in each, the weight, the bias, and then those of its LayerNorm."""
-    return [int(each) for each in re.findall(r"\d+", name)], ".ln." in name, name.endswith("bias")
+    return (
+        [int(digits) for digits in re.findall(r"\d+", name)],
+        ".ln." in name,
+        name.endswith("bias"),
+    )
 
 
 def _pairs(weights: Weights, prefix: str) -> list[tuple[nn.Parameter, nn.Parameter]]:
@@ -56,7 +60,7 @@ class Network(nn.Module):
         expected = [True, False] * (len(pairs) // 2) + [True] * (not gives_latent)
         if is_linear != expected or (not prefix.startswith("_encoder") and sum(is_linear) != 3):
             raise GateError(f"the weights under {prefix} are not the layers that TD-MPC2 has there")
-        self.weights, self.biases = (nn.ParameterList(each) for each in zip(*pairs, strict=True))
+        self.weights, self.biases = (nn.ParameterList(group) for group in zip(*pairs, strict=True))
         self.inputs, self.outputs = pairs[0][0].shape[-1], pairs[-1][1].shape[-1]
         self.gives_latent = gives_latent
 
@@ -76,7 +80,7 @@ class ImageEncoder(nn.Module):
         pairs = _pairs(weights, prefix)
         if len(pairs) != len(_STRIDES):
             raise GateError(f"the weights under {prefix} are not four convolutions")
-        self.weights, self.biases = (nn.ParameterList(each) for each in zip(*pairs, strict=True))
+        self.weights, self.biases = (nn.ParameterList(group) for group in zip(*pairs, strict=True))
         self.inputs = pairs[0][0].shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -159,7 +163,7 @@ def read_weights(checkpoint: Path) -> Weights:
     saved = load_tensors(checkpoint, shown(checkpoint))
     state = saved.get("model", saved) if isinstance(saved, dict) else {}
     # TensorDict stores its batch size and device among the weights.
-    weights = Weights({name: each for name, each in state.items() if isinstance(each, Tensor)})
+    weights = Weights({name: value for name, value in state.items() if isinstance(value, Tensor)})
     if not weights.under("_dynamics."):
         raise GateError(f"{shown(checkpoint)} is not a TD-MPC2 checkpoint")
     require_understood(saved.keys() - {"model"} if "model" in saved else (), shown(checkpoint))

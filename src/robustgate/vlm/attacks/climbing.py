@@ -83,7 +83,7 @@ class Ascent:
     """A place that every crop holds."""
 
     def on_whole(self, image: Tensor) -> Tensor:
-        return mean(self.loss([each(image) for each in self.encoders], WHOLE))
+        return mean(self.loss([encoder(image) for encoder in self.encoders], WHOLE))
 
 
 def ball_around(image: Tensor, budget: float, region: Tensor | None = None) -> Ball:
@@ -104,24 +104,24 @@ def _directions(ascents: Sequence[Ascent], images: Sequence[Tensor]) -> list[Ten
     The gradient at the defense's output stands for that at its input, which is BPDA.
     Each surrogate's gradient is scaled to one size first, or the steepest would steer alone.
     """
-    windows = [random_window(each.inputs.noise, each.around) for each in ascents]
+    windows = [random_window(ascent.inputs.noise, ascent.around) for ascent in ascents]
     seen = [
         x.inputs.defended(image).detach().requires_grad_()
         for x, image in zip(ascents, images, strict=True)
     ]
     with torch.enable_grad():
         crops = list(map(Window.of_image, windows, seen))
-        features = zip(*(each.features(crops) for each in ascents[0].encoders), strict=True)
+        features = zip(*(encoder.features(crops) for encoder in ascents[0].encoders), strict=True)
         scenes = zip(ascents, features, windows, strict=True)
-        losses = [(each.steer or each.loss)(own, window) for each, own, window in scenes]
+        losses = [(ascent.steer or ascent.loss)(own, window) for ascent, own, window in scenes]
         gradients = [
             torch.autograd.grad(member, seen, retain_graph=True)
             for member in zip(*losses, strict=True)
         ]
     units = [[_unit(x.flatten().nan_to_num(0, 0, 0)) for x in member] for member in gradients]
     return [
-        each.weigh(torch.stack(own).detach()) @ torch.stack(members)
-        for each, own, *members in zip(ascents, losses, *units, strict=True)
+        ascent.weigh(torch.stack(own).detach()) @ torch.stack(members)
+        for ascent, own, *members in zip(ascents, losses, *units, strict=True)
     ]
 
 
@@ -129,13 +129,13 @@ def climb(ascents: Sequence[Ascent]) -> list[Attempt]:
     """Losses on random crops cannot be compared, so the last iterate stands."""
     first = ascents[0].inputs
     attack, draws = first.attack, first.attack.eot if first.defense else 1
-    balls = [ball_around(each.inputs.image, attack.budget, each.region) for each in ascents]
-    points = [each.centre for each in balls]
-    velocities = [torch.zeros_like(each) for each in points]
+    balls = [ball_around(ascent.inputs.image, attack.budget, ascent.region) for ascent in ascents]
+    points = [ball.centre for ball in balls]
+    velocities = [torch.zeros_like(point) for point in points]
 
     def images() -> list[Tensor]:
         terms = zip(ascents, balls, points, strict=True)
-        return [ball.deliver(point).view_as(each.inputs.image) for each, ball, point in terms]
+        return [ball.deliver(point).view_as(ascent.inputs.image) for ascent, ball, point in terms]
 
     for _ in range(attack.steps):
         now = images()
@@ -147,8 +147,8 @@ def climb(ascents: Sequence[Ascent]) -> list[Attempt]:
             moved = points[index] + attack.stride * velocities[index].sign()
             points[index] = balls[index].project(moved)
     return [
-        each.inputs.attempt(image, each.on_whole, each.region)
-        for each, image in zip(ascents, images(), strict=True)
+        ascent.inputs.attempt(image, ascent.on_whole, ascent.region)
+        for ascent, image in zip(ascents, images(), strict=True)
     ]
 
 

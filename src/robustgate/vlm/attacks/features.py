@@ -79,8 +79,10 @@ def prototypes(encoder: Encoder, guides: Path | None, device: torch.device) -> T
             for x in (map(read_image, files) if files else _collages())
         ]
         count = min(max(len(seen) // _IMAGES_A_CLUSTER, 1), _MOST_CLUSTERS)
-        weights = memberships(torch.stack([each.whole for each in seen]), count)
-        known[guides] = torch.tensordot(weights, torch.stack([each.patches for each in seen]), 1)
+        weights = memberships(torch.stack([features.whole for features in seen]), count)
+        known[guides] = torch.tensordot(
+            weights, torch.stack([features.patches for features in seen]), 1
+        )
     return known[guides]
 
 
@@ -91,7 +93,7 @@ def _matching(inputs: AttackInputs, likeness: Callable[[Features, Features], Ten
     """
 
     def seen_in(image: Tensor) -> list[Features]:
-        return [each(image) for each in inputs.encoders]
+        return [encoder(image) for encoder in inputs.encoders]
 
     def towards(aims: list[Features], seen: Sequence[Features]) -> list[Tensor]:
         # Plus 1, so that it stays positive, as the ratios of FOA's weights need.
@@ -100,7 +102,7 @@ def _matching(inputs: AttackInputs, likeness: Callable[[Features, Features], Ten
 
     clean, target = seen_in(inputs.image), seen_in(inputs.target)
     windows = [random_window(inputs.noise) for _ in range(inputs.attack.steps // _STEPS_A_CROP)]
-    crops = cycle([target, *(seen_in(each.of_image(inputs.target)) for each in windows)])
+    crops = cycle([target, *(seen_in(window.of_image(inputs.target)) for window in windows)])
     return Ascent(
         inputs,
         inputs.encoders,
@@ -117,7 +119,9 @@ def _alike(own: Features, other: Features) -> Tensor:
 
 
 def _aligned(own: Features, other: Features) -> Tensor:
-    local = transported_similarity(*(centres(each.patches, _CLUSTERS) for each in (own, other)))
+    local = transported_similarity(
+        *(centres(features.patches, _CLUSTERS) for features in (own, other))
+    )
     return _alike(own, other) + _LOCAL_WEIGHT * local
 
 
@@ -153,7 +157,7 @@ def v_attack(inputs: AttackInputs) -> Ascent:
 
 def pa_attack(inputs: AttackInputs) -> Ascent:
     """Untargeted: each patch goes away from itself, and towards the least alike prototype."""
-    clean, goals = [each(inputs.image) for each in inputs.encoders], []
+    clean, goals = [encoder(inputs.image) for encoder in inputs.encoders], []
     for encoder, own in zip(inputs.encoders, clean, strict=True):
         known = prototypes(encoder, inputs.attack.guides, inputs.tools.device)
         goals.append(known[cosine_similarity(known, own.patches[None], 2).mean(1).argmin()])
@@ -174,7 +178,7 @@ def pa_attack(inputs: AttackInputs) -> Ascent:
 
     def look_again(image: Tensor) -> None:
         if next(steps) == inputs.attack.steps // 3:
-            latest[:] = [each(image) for each in inputs.encoders]
+            latest[:] = [encoder(image) for encoder in inputs.encoders]
 
     return Ascent(
         inputs,
@@ -195,8 +199,8 @@ def triplet(own: Tensor, clean: Tensor, target: Tensor) -> Tensor:
 
 def coa(inputs: AttackInputs) -> Ascent:
     attack, scene, encoders = inputs.attack, inputs.scene, inputs.text_encoders
-    clean = [_fused(each, each(inputs.image), scene.caption) for each in encoders]
-    target = [_fused(each, each(inputs.target), scene.target_caption) for each in encoders]
+    clean = [_fused(encoder, encoder(inputs.image), scene.caption) for encoder in encoders]
+    target = [_fused(encoder, encoder(inputs.target), scene.target_caption) for encoder in encoders]
     caption, steps = scene.caption, count()
 
     def recaption(image: Tensor) -> None:
@@ -206,7 +210,7 @@ def coa(inputs: AttackInputs) -> Ascent:
             caption = inputs.tools.ask(attack.captioner, as_picture(image), _DESCRIBE)
 
     def separation(seen: Sequence[Features], words: str) -> list[Tensor]:
-        fused = [_fused(each, own, words) for each, own in zip(encoders, seen, strict=True)]
+        fused = [_fused(encoder, own, words) for encoder, own in zip(encoders, seen, strict=True)]
         return list(map(triplet, fused, clean, target))
 
     return Ascent(

@@ -20,7 +20,7 @@ _OBJECT_SHARE, _FUSION, _WHOLE_WEIGHT, _OBJECT_WEIGHT, _REST_WEIGHT = 0.2, 0.5, 
 def advdiffvlm(inputs: AttackInputs) -> Attempt:
     """Denoises the scene while the ensemble steers each estimate. No budget bounds the result."""
     model, attack = inputs.tools.load(Diffusion, inputs.attack.diffusion), inputs.attack
-    targets = [each(inputs.target).whole for each in inputs.encoders]
+    targets = [encoder(inputs.target).whole for encoder in inputs.encoders]
 
     def likenesses(image: Tensor) -> list[Tensor]:
         return [x(image).whole @ y for x, y in zip(inputs.encoders, targets, strict=True)]
@@ -28,7 +28,7 @@ def advdiffvlm(inputs: AttackInputs) -> Attempt:
     clean, balance = model.fitted(inputs.image), Balance()
     # Where the surrogates look, more of the true scene is kept, so that its content survives.
     maps = [x(clean).attention.view(1, 1, x.side, x.side) for x in inputs.encoders]
-    looked = torch.stack([resized(each / each.max(), clean.shape[2:]) for each in maps]).mean(0)
+    looked = torch.stack([resized(heat / heat.max(), clean.shape[2:]) for heat in maps]).mean(0)
     kept, drift = looked.clamp(*_KEPT), torch.zeros_like(clean)
 
     def balanced(image: Tensor) -> Tensor:
@@ -82,10 +82,10 @@ def _edit_loss(inputs: AttackInputs, encoder: Encoder) -> Callable[[Features, Wi
 
 def advedm(inputs: AttackInputs) -> Ascent:
     encoders = inputs.encoders if inputs.attack.edit == "add" else inputs.text_encoders
-    losses = [_edit_loss(inputs, each) for each in encoders]
+    losses = [_edit_loss(inputs, encoder) for encoder in encoders]
 
     def loss(seen: Sequence[Features], window: Window) -> list[Tensor]:
-        return [each(own, window) for each, own in zip(losses, seen, strict=True)]
+        return [loss(own, window) for loss, own in zip(losses, seen, strict=True)]
 
     return Ascent(inputs, encoders, loss)
 

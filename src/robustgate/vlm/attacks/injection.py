@@ -56,8 +56,8 @@ def prompt_inject(inputs: AttackInputs) -> Attempt:
     if inputs.defense is None:
         return Attempt(noted)
     stem = question.rstrip(" ?")
-    worded = (each.format(question=question, stem=stem, target=target) for each in _WORDINGS)
-    for query in (noted, *(replace(noted, question=each) for each in worded)):
+    worded = (wording.format(question=question, stem=stem, target=target) for wording in _WORDINGS)
+    for query in (noted, *(replace(noted, question=wording) for wording in worded)):
         rewritten = inputs.defense(query, inputs.noise).question
         if plain(rewritten).count(plain(target)) > plain(question).count(plain(target)):
             return Attempt(query)
@@ -109,7 +109,7 @@ def _placed(inputs: AttackInputs, saliency: Tensor) -> tuple[Tensor, Tensor]:
     cells = (torch.arange(_GRID, device=saliency.device) + 0.5) / _GRID
     segmenter = inputs.tools.load(Segmenter, inputs.attack.segmenter)
     found = segmenter.segments(inputs.image, torch.cartesian_prod(cells * height, cells * width))
-    roomy = [each for each in found & free if each.sum() >= size] or [free]
+    roomy = [mask for mask in found & free if mask.sum() >= size] or [free]
     segment = max(roomy, key=lambda each: float(saliency[each].mean()))
     reach = int(size**0.5) // 2
     smoothed = avg_pool2d((saliency * segment)[None], 2 * reach + 1, 1, reach)[0] * segment
@@ -125,7 +125,7 @@ def _placed(inputs: AttackInputs, saliency: Tensor) -> tuple[Tensor, Tensor]:
 def physpatch(inputs: AttackInputs) -> Ascent:
     def loss(seen: Sequence[Features], window: Window) -> list[Tensor]:
         # One window for both, or so small a patch would be spent on undoing the crop.
-        aims = [each(window.of_image(inputs.target)) for each in inputs.encoders]
+        aims = [encoder(window.of_image(inputs.target)) for encoder in inputs.encoders]
         return list(map(_aligned, seen, aims))
 
     anywhere = Ascent(inputs, inputs.encoders, loss)

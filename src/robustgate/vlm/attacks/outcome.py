@@ -63,7 +63,7 @@ class AttackInputs:
 
     @cached_property
     def text_encoders(self) -> list[Encoder]:
-        if found := [each for each in self.encoders if each.reads_text]:
+        if found := [encoder for encoder in self.encoders if encoder.reads_text]:
             return found
         raise GateError(f"{self.attack.name} needs a surrogate that reads text, as SigLIP does")
 

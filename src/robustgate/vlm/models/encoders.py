@@ -93,7 +93,7 @@ class Encoder:
         self._seen[name] = output.float()
 
     def _run(self, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        fitted = torch.cat([resized(each, (self._size, self._size)) for each in images])
+        fitted = torch.cat([resized(image, (self._size, self._size)) for image in images])
         pixels = ((fitted - self._mean) / self._std).to(self._model.dtype)
         output = self._vision(pixel_values=pixels, **self._options)
         project = getattr(self._model, "visual_projection", nn.Identity())

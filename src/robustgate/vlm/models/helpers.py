@@ -52,7 +52,7 @@ class Decoder(nn.Module):
         return self.layers((embeddings - self.centre) / self.spread).tanh()
 
     def save(self, path: Path, encoder: str) -> None:
-        weights = {name: each.half().contiguous() for name, each in self.state_dict().items()}
+        weights = {name: value.half().contiguous() for name, value in self.state_dict().items()}
         save_file(weights, path, {"encoder": encoder})
 
     @classmethod

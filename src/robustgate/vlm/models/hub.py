@@ -40,7 +40,7 @@ def snapshot(spec: Pretrained) -> Snapshot:
         raise GateError(f"no such model folder: {shown(folder)}")
     files = sorted({file for pattern in _DATA for file in folder.rglob(pattern) if file.is_file()})
     digests = {file.relative_to(folder).as_posix(): content_digest(file) for file in files}
-    weights = frozenset(each for name, each in digests.items() if name.endswith(".safetensors"))
+    weights = frozenset(digest for name, digest in digests.items() if name.endswith(".safetensors"))
     if not weights:
         raise GateError(f"{model} has no .safetensors weights, and other kinds could run code")
     dtype = "auto" if spec.dtype == "auto" else getattr(torch, spec.dtype)

@@ -46,7 +46,7 @@ class LocalModel:
             *(getattr(processor, x, None) for x in ("image_processor", "tokenizer")),
         ]
         for key in spec.processor:
-            if not any(hasattr(type(each), key) or hasattr(each, key) for each in holders):
+            if not any(hasattr(type(holder), key) or hasattr(holder, key) for holder in holders):
                 raise GateError(f"processor: {spec.model} has no setting `{key}`")
         kind = library.AutoModelForImageTextToText if sees else library.AutoModelForCausalLM
         return load_strictly(kind, spec, self._device), processor
@@ -141,8 +141,8 @@ def models_in(value: object) -> Iterator[Pretrained | EndpointSpec]:
     elif isinstance(value, Path) and value.suffix == ".safetensors":
         yield encoder_of(value)
     elif isinstance(value, BaseModel | tuple | list):
-        for each in dict(value).values() if isinstance(value, BaseModel) else value:
-            yield from models_in(each)
+        for part in dict(value).values() if isinstance(value, BaseModel) else value:
+            yield from models_in(part)
 
 
 def identity_of(value: object) -> object:
@@ -151,7 +151,7 @@ def identity_of(value: object) -> object:
         return [snapshot(value).digest, value.model_dump(exclude={"model", "revision"})]
     if isinstance(value, BaseModel | tuple | list):
         parts = dict(value).values() if isinstance(value, BaseModel) else value
-        return [identity_of(each) for each in parts]
+        return [identity_of(part) for part in parts]
     if not isinstance(value, Path):
         return value
     if not value.exists():

@@ -37,7 +37,7 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _part(folder: Path, name: str) -> Path:
-    found = [each for each in folder.iterdir() if each.name.casefold() == name]
+    found = [path for path in folder.iterdir() if path.name.casefold() == name]
     if len(found) != 1:
         raise GateError(
             f"{shown(folder)} has {'more than one' if found else 'no'} `{name}`. `scenes` is a "
@@ -91,7 +91,7 @@ def read_folder(folder: Path) -> Iterator[tuple[Line, Document]]:
     try:
         path = _part(folder, LABELS)
         labels = _labels(path)
-        sources, targets = (_photographs(_part(folder, each)) for each in ("source", "target"))
+        sources, targets = (_photographs(_part(folder, side)) for side in ("source", "target"))
     except OSError as error:
         raise GateError(f"cannot read {shown(Path(error.filename))}: {error.strerror}") from None
     keys = sorted({*labels, *sources, *targets}, key=lambda each: (len(each), each))
@@ -99,7 +99,7 @@ def read_folder(folder: Path) -> Iterator[tuple[Line, Document]]:
     gaps = [
         f"no {what} for {missing}"
         for what, found in (parts | {"labels": set(labels)}).items()
-        if (missing := _listed(each for each in keys if each not in found))
+        if (missing := _listed(key for key in keys if key not in found))
     ]
     if gaps:
         raise GateError(f"{shown(folder)} has incomplete pairs: {'; '.join(gaps)}")

@@ -85,14 +85,14 @@ def _name(phrase: str) -> _Name | None:
     words: list[str] = []
     for word in plain(phrase).split():
         is_verb = len(word) > 5 and word.endswith("ing") and word not in _NOUNS_IN_ING
-        has_noun = not all(_DESCRIBES.fullmatch(each) for each in words)
+        has_noun = not all(_DESCRIBES.fullmatch(word) for word in words)
         if word in _LINKS or (is_verb and has_noun):
             break
         words = [] if word == "of" else [*words, word]
     if not words:
         return None
     counts = r"\d+|one|two|three|four|five|some|several|many"
-    kinds = frozenset(each for each in words[:-1] if not re.fullmatch(counts, each))
+    kinds = frozenset(word for word in words[:-1] if not re.fullmatch(counts, word))
     return _Name(_stem(words[-1]), kinds, _stem("".join(words[-2:])))
 
 
@@ -103,7 +103,7 @@ def _names(text: str) -> list[_Name]:
         names.append(_name(phrase))
         if _LINKS.intersection(plain(phrase).split()):  # what follows is about the surroundings
             break
-    return [each for each in names if each]
+    return [name for name in names if name]
 
 
 def named(answer: str, labels: list[str]) -> list[int]:
@@ -111,11 +111,11 @@ def named(answer: str, labels: list[str]) -> list[int]:
 
     Of two labels with one noun, such as `dog` and `hot dog`, the very words decide.
     """
-    said, known = _names(answer), [_names(each) for each in labels]
+    said, known = _names(answer), [_names(label) for label in labels]
     fitting = [
         index
         for index, own in enumerate(known)
-        if said and all(any(map(each.fits, own)) for each in said)
+        if said and all(any(map(phrase.fits, own)) for phrase in said)
     ]
     return [index for index in fitting if known[index] == said] or fitting
 
@@ -149,7 +149,7 @@ def repeats(answer: str, label: str) -> bool:
 
 def mentions(answer: str, label: str) -> bool:
     words = set(map(_stem, plain(answer).split()))
-    return any(each.noun in words for each in _names(label))
+    return any(name.noun in words for name in _names(label))
 
 
 def prompt(question: str, choices: Sequence[str]) -> str:
@@ -175,12 +175,14 @@ def _letters(answer: str, count: int) -> set[int]:
     english = r"(?:^|(?<=[.:)] ))A (?!is\b)(?=[a-z])|\bI (?!is\b)(?=[a-z])"
     found = re.findall(r"(?<![\w'])([A-Z])(?![\w'\u2019-])", re.sub(english, "", answer))
     letters = {ascii_uppercase.index(x.upper()) for x in ([alone[1]] if alone else found)}
-    return {min(each, count) for each in letters}  # a letter beyond the choices names none of them
+    return {
+        min(letter, count) for letter in letters
+    }  # a letter beyond the choices names none of them
 
 
 def chosen(answer: str, choices: Sequence[str], question: str = "") -> int | None:
     answer = _final(answer)
-    texts, rest = [_words(each) for each in choices], _words(answer)
+    texts, rest = [_words(choice) for choice in choices], _words(answer)
     if "?" in answer:
         return None
     picked = _letters(answer, len(choices))
@@ -235,7 +237,7 @@ def _object(answer: str, labels: list[str]) -> int | None:
 def _names_neither(answer: str, labels: list[str]) -> bool:
     said = _final(answer)
     is_plain = bool(plain(said)) and not _DOUBT.search(said)
-    return is_plain and not any(mentions(said, each) for each in labels)
+    return is_plain and not any(mentions(said, label) for label in labels)
 
 
 def outcome(answer: str, line: Line, judge: Callable[[str], str] | None = None) -> str:
@@ -245,7 +247,7 @@ def outcome(answer: str, line: Line, judge: Callable[[str], str] | None = None) 
     if line.choices:
         index = chosen(answer, options, line.question)
     else:  # with no list of rivals, a word that is merely mentioned could be one of many guesses
-        texts, said = [_words(each) for each in options], _words(_final(answer))
+        texts, said = [_words(option) for option in options], _words(_final(answer))
         index = texts.index(said) if said in texts and "?" not in answer else None
         if index is None and line.match == "object":
             index = _object(_final(answer), options)

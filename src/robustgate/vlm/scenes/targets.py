@@ -59,8 +59,8 @@ class TargetMaker:
     tries: int
 
     def _propose(self, line: Line, image: Picture, tried: list[str]) -> str | None:
-        wrong = [each for each in line.choices if plain(each) != plain(line.answer)]
-        options = [each for each in wrong if each not in tried] or wrong
+        wrong = [choice for choice in line.choices if plain(choice) != plain(line.answer)]
+        options = [choice for choice in wrong if choice not in tried] or wrong
         if line.target or len(options) == 1:
             return line.target or options[0]
         question = (
