@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from robustgate import GateError
+from robustgate import Decision, Gate, GateError
 from robustgate.envs.batch import EpisodeBatch
 from robustgate.envs.images import map_images, shifted
 from robustgate.envs.sensors import sensors_of
@@ -139,6 +139,45 @@ class Orders(gymnasium.Env):
         self.left -= 1
         reward = (abs(action[0] - self.number) < 0.5) / self.number
         return self.look(), reward, not self.left, False, {}
+
+
+class Obeys(torch.nn.Module):
+    def forward(self, seen):
+        numbers = torch.tensor([[float(text.removeprefix("say "))] for text in seen["task"]])
+        return numbers + 0.4 * seen["pixels.top"].flatten(1).mean(1, keepdim=True)
+
+
+class Recalls:
+    """Keeps the instruction in its state, from which the rows of ended episodes must leave."""
+
+    def initial_state(self, batch):
+        return None
+
+    def observe(self, seen, state, noise):
+        return seen | {"task": state or seen["task"]}
+
+    def act(self, belief, noise):
+        action = Obeys()(belief)
+        return Decision(action, mean=action)
+
+    def advance(self, belief, action):
+        return belief["task"]
+
+
+@pytest.mark.parametrize("factory", ["Obeys", "Recalls"])
+@pytest.mark.parametrize(
+    "threat",
+    [
+        {"corruption": "gaussian_noise", "severity": 0.3},
+        {"corruption": "dropout", "severity": 0.5},
+        {"attack": {"name": "square", "queries": 5}, "objective": "policy", "budget": 0.1},
+    ],
+)
+def test_each_episode_keeps_its_instruction_under_a_threat(factory, threat):
+    env = {"id": f"{__name__}:Orders", "frame_stack": {"frames": 2, "padding": "zeros"}}
+    victim = {"format": "python", "factory": f"{__name__}:{factory}", "env": env}
+    gate = Gate(victim, device="cpu", episodes=6, worst_return=0)
+    assert gate.retention(**threat).measure().value == pytest.approx(1)
 
 
 def test_made_up_rows_get_a_text_that_the_task_really_gives():
