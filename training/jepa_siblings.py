@@ -27,7 +27,7 @@ from fixtures.taught_jepa import ARCHITECTURES, HISTORY, LATENT, PIXELS, TaughtJ
 from robustgate.envs.batch import Environment, EpisodeBatch
 from robustgate.envs.images import shifted
 from robustgate.envs.settings import env_from
-from robustgate.formats.stable_worldmodel.loader import model_classes
+from robustgate.formats.stable_worldmodel import model_classes
 from robustgate.threats.camera import Blur, Resize
 from training.suite_teachers import TASKS, Task, load_teacher, train_teacher
 

@@ -7,7 +7,7 @@ import yaml
 
 from robustgate import Gate, GateError, Noise
 from robustgate.formats.dreamer import symlog
-from robustgate.formats.r2dreamer.loader import Config
+from robustgate.formats.r2dreamer import Config
 
 
 def dreamer(folder, **env):

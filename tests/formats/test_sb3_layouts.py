@@ -11,8 +11,8 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from robustgate import GateError
+from robustgate.formats.builtin import Sb3Spec
 from robustgate.formats.load import load_victim
-from robustgate.formats.sb3 import Sb3Spec
 from tests.formats.sb3_toys import (
     ENV,
     our_return,

@@ -10,7 +10,7 @@ from PIL import Image
 
 from robustgate import Gate, GateError, Noise
 from robustgate.formats.reading import read_any_victim
-from robustgate.formats.stable_worldmodel.loader import model_classes
+from robustgate.formats.stable_worldmodel import model_classes
 from robustgate.threats.objectives import imagine
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])

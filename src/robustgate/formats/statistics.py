@@ -14,8 +14,8 @@ from robustgate.core.errors import GateError, shown
 from robustgate.formats.candidates import is_named_after
 from robustgate.formats.files import fetched_beside
 from robustgate.formats.keys import NormalizedSpec, Statistics
-from robustgate.formats.sb3.normaliser import Normaliser, moments_of, unpickled
-from robustgate.formats.weights import load_tensors
+from robustgate.formats.sb3.normaliser import Normaliser, moments_of
+from robustgate.formats.weights import load_tensors, unpickled
 
 AnySpec = TypeVar("AnySpec", bound=NormalizedSpec)
 ByKey = dict[str | None, nn.Module]
@@ -39,7 +39,7 @@ class _InShape(Normaliser):
         return super().forward(observation.flatten(1)).reshape(observation.shape)
 
 
-def from_saved(saved: object, name: str) -> ByKey:
+def from_saved(saved: Any, name: str) -> ByKey:
     """From a VecNormalize, a RunningMeanStd, or a mapping of the fields of either."""
     try:
         moments, limit, _ = moments_of(saved)

@@ -24,11 +24,35 @@ _TRAINING_WORDS = re.compile(
 _POLICY_WORDS = re.compile(r"obs|action|skip|repeat|stack")
 
 
-class _Fields(dict):
-    """Stands in for a RunningMeanStd."""
+_NUMPY_BUILDERS = {
+    "ndarray": np.ndarray,
+    "dtype": np.dtype,
+    "_reconstruct": np.zeros(0).__reduce__()[0],
+    "scalar": np.float64(0).__reduce__()[0],
+    "_frombuffer": np.zeros(1).__reduce_ex__(5)[0],
+}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.update(state)
+
+class _Inert(dict):
+    """Stands in for any class or function that a pickle names, and only keeps its fields."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        super().__init__()
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            self.update(state)
+
+
+class _ArraysOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        is_numpy = module.partition(".")[0] == "numpy"
+        return _NUMPY_BUILDERS.get(name, _Inert) if is_numpy else _Inert
+
+
+def unpickled(path: Path) -> Any:
+    with path.open("rb") as file:
+        return _ArraysOnly(file).load()
 
 
 # Statistics are saved beside weights as numpy's arrays, which torch alone does not take for data.
@@ -36,12 +60,12 @@ _PLAIN_DATA: list[Any] = [
     *(np.ndarray, np.dtype, *(type(np.dtype(code)) for code in ("f4", "f8", "i4", "i8"))),
     *(
         (builder, f"numpy.{core}.multiarray.{builder.__name__}")
-        for builder in (np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0])
+        for builder in (_NUMPY_BUILDERS["_reconstruct"], _NUMPY_BUILDERS["scalar"])
         for core in ("core", "_core")
         if callable(builder)
     ),
     *(
-        (_Fields, f"{module}.RunningMeanStd")
+        (_Inert, f"{module}.RunningMeanStd")
         for module in (
             *("gymnasium.wrappers.utils", "gymnasium.wrappers.normalize", "gym.wrappers.normalize"),
             "stable_baselines3.common.running_mean_std",

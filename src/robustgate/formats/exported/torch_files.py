@@ -17,7 +17,7 @@ from robustgate.formats.exported.script_state import StatefulScript, with_own_st
 from robustgate.formats.graph import Graph, Input, keys_for, picked
 from robustgate.formats.keys import NetworkFileSpec
 from robustgate.formats.module_setup import as_victim
-from robustgate.formats.rsl_rl.config import Config, config_of_export
+from robustgate.formats.rsl_rl_config import Config, config_of_export
 from robustgate.formats.statistics import declared, with_statistics_settled
 from robustgate.policy.module_policy import ModulePolicy
 from robustgate.policy.protocol import Observation

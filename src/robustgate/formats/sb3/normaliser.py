@@ -1,6 +1,6 @@
 """VecNormalize's statistics, frozen and inside the victim so that gradients pass through them."""
 
-import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,35 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from robustgate.core.errors import GateError, shown
-
-_NUMPY_BUILDERS = {
-    "ndarray": np.ndarray,
-    "dtype": np.dtype,
-    "_reconstruct": np.zeros(0).__reduce__()[0],
-    "scalar": np.float64(0).__reduce__()[0],
-    "_frombuffer": np.zeros(1).__reduce_ex__(5)[0],
-}
-
+from robustgate.formats.weights import unpickled
 
 _EPSILON, _CLIP = 1e-8, 10.0  # Gymnasium's, CleanRL's and VecNormalize's
-
-
-class _Inert(dict):
-    """Stands in for any class or function that a pickle names, and only keeps its state."""
-
-    state: Any = None
-
-    def __init__(self, *_: object, **__: object) -> None:
-        super().__init__()
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _ArraysOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> object:
-        is_numpy = module.partition(".")[0] == "numpy"
-        return _NUMPY_BUILDERS.get(name, _Inert) if is_numpy else _Inert
 
 
 class Normaliser(nn.Module):
@@ -66,26 +40,15 @@ class Statistics:
     """How many observations they were taken over."""
 
 
-def unpickled(path: Path) -> Any:
-    with path.open("rb") as file:
-        return _ArraysOnly(file).load()
-
-
-def _fields(saved: object) -> Any:
-    """Of an object that was unpickled without its class."""
-    return getattr(saved, "state", None) or saved
-
-
-def moments_of(saved: object) -> tuple[dict[str | None, np.ndarray], float, float]:
+def moments_of(settings: Mapping[str, Any]) -> tuple[dict[str | None, np.ndarray], float, float]:
     """Read a VecNormalize, a RunningMeanStd, or a mapping of the fields of either.
 
     Returns the `moments`, `limit` and `samples` of `Statistics`.
     """
-    settings, moments, samples = _fields(saved), {}, 0.0
-    running = _fields(settings.get("obs_rms", settings)) if settings.get("norm_obs", True) else {}
+    moments, samples = {}, 0.0
+    running = settings.get("obs_rms", settings) if settings.get("norm_obs", True) else {}
     is_one_array = not isinstance(running.get("mean", {}), dict)
-    for key, part in ({None: running} if is_one_array else running).items():
-        fields = _fields(part)
+    for key, fields in ({None: running} if is_one_array else running).items():
         mean = np.asarray(fields["mean"], float)
         if "var" in fields:
             deviation = np.sqrt(
@@ -103,7 +66,7 @@ def moments_of(saved: object) -> tuple[dict[str | None, np.ndarray], float, floa
 def read_statistics(path: Path) -> Statistics:
     """Read only a whole VecNormalize, whose own settings leave nothing to assume."""
     try:
-        settings = unpickled(path).state
+        settings = unpickled(path)
         if missing := {"norm_obs", "epsilon", "clip_obs"} - settings.keys():
             raise KeyError(missing)
         return Statistics(path, *moments_of(settings))

@@ -13,7 +13,7 @@ from robustgate.core.errors import GateError, shown, unknown
 from robustgate.core.noise import Noise
 from robustgate.envs.batch import Environment
 from robustgate.formats.keys import Clip
-from robustgate.formats.rsl_rl.config import Config
+from robustgate.formats.rsl_rl_config import Config
 from robustgate.formats.sb3.normaliser import Normaliser
 from robustgate.formats.weights import (
     Weights,
