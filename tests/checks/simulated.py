@@ -22,7 +22,7 @@ class SimulatedRunner:
         self.sampling = Sampling(**sampling, audit=False)
         self.blocks = [range(self.sampling.episodes.max)]
         self.shipped = SimpleNamespace(
-            victim=Valued(), filters=(), has_gradients=True, is_discrete=False
+            victim=Valued(), filters=(), has_gradients=True, is_discrete=False, plan_length=1
         )
         self.loaded = SimpleNamespace(environment=SimpleNamespace(spec=ENV, simulator=Simulator()))
         self._draw, self._random, self._records = draw, np.random.default_rng(seed), {}

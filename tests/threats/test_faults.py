@@ -206,7 +206,7 @@ def test_a_sensor_threat_acts_under_a_fault():
         (body("flying"), "friction", 0.5, "nothing touched"),
         (body(), "latency", 1, "rounds to nothing"),
         (toy(), {"name": "latency", "step_ms": 20}, 9, "rounds to nothing"),
-        (body(), {"name": "payload", "after": {"latency": 1}}, 1, "part of the attack never"),
+        (body(), {"name": "payload", "after": {"latency": 1}}, 1, "part of the fault never"),
         (body(), {"name": "bias", "after": {"payload": 1}}, 1, "could not have mattered"),
         (body(), "stuck_action", 0.5, "changed no action"),
         (body(), "tests.bodies:idle", 1, "never happened"),

@@ -13,7 +13,7 @@ from typing import Any, Self
 from pydantic import create_model
 
 from robustgate.checks.base import CHECKS, Requirement, model_of
-from robustgate.config.base import KeyFault, as_yaml_gives, with_canonical_keys
+from robustgate.config.base import KeyFault, as_yaml_gives, merged, with_canonical_keys
 from robustgate.config.document import Document, Location
 from robustgate.core.errors import unknown
 from robustgate.core.project import digest
@@ -47,12 +47,12 @@ class EnvOverride:
 
     def over(self, victim: VictimSpec) -> VictimSpec:
         """Paths are relative to the requirement's file, and faults are blamed on its lines."""
-        merged = victim.env.model_dump(exclude_unset=True)
+        keys = victim.env.model_dump(exclude_unset=True)
         for key, value in self.keys.items():
-            merged[key] = _merged(merged.get(key), value) if key in _MERGED else value
+            keys[key] = merged(keys.get(key), value) if key in _MERGED else value
         # Until such a format has filled in the rest, the keys need not describe a whole task.
         kind = EnvOverrides if isinstance(victim.env, EnvOverrides) else AnyEnv
-        checked = self.document.validate(create_model("Env", env=kind), {"env": merged}, self.at)
+        checked = self.document.validate(create_model("Env", env=kind), {"env": keys}, self.at)
         return victim.model_copy(update=dict(checked))
 
     @property
@@ -70,12 +70,6 @@ class EnvOverride:
         return (
             f"{text[: _LONGEST_LABEL - 7]}_{digest(json.dumps([*_words(hidden(self.keys))]))[:6]}"
         )
-
-
-def _merged(theirs: object, ours: object) -> object:
-    if not (isinstance(theirs, Mapping) and isinstance(ours, Mapping)):
-        return ours
-    return {**theirs, **{key: _merged(theirs.get(key), each) for key, each in ours.items()}}
 
 
 def _words(value: object) -> Iterator[str]:

@@ -71,9 +71,10 @@ class Follower:
         self._memories.pop(episodes.tobytes(), None)
         decision, memory = controller.step(rows, memory, noise)
         try:
-            sent = controller.for_environment(decision).reshape(len(rows), -1).astype(float)
+            sent = controller.for_environment(decision, self._role)
         except GateError as error:
-            raise GateError(f"{error} at step {index}".replace("the victim", self._role)) from None
+            raise GateError(f"{error} at step {index}") from None
+        sent = sent.reshape(len(rows), -1).astype(float)
         going = np.flatnonzero(step.going)
         if len(going):
             self._memories[episodes[going].tobytes()] = take_rows(memory, going)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gymnasium import spaces
 
+from robustgate.config.base import merged
 from robustgate.core.errors import blame
 from robustgate.envs.batch import Environment, open_simulator
 from robustgate.formats.base import Recognised
@@ -12,7 +13,6 @@ from robustgate.formats.reading import read_victim
 from robustgate.tools.scaffold import templates
 from robustgate.tools.scaffold.project import Scaffold, gate_files, portable_victim
 from robustgate.tools.scaffold.recognition import Contents, contents_of
-from robustgate.tools.scaffold.settings import merged
 
 _MODULE = "policy.py"
 _FACTORY = '''\

@@ -14,13 +14,12 @@ import yaml
 
 from robustgate.api.gate import Gate
 from robustgate.api.schema import thresholds_schema
-from robustgate.config.base import is_on_hub, path_from
+from robustgate.config.base import is_on_hub, merged, path_from
 from robustgate.core.errors import shown
 from robustgate.evaluation.runner import Runner
 from robustgate.formats.base import Recognised, VictimSpec
 from robustgate.tools.calibration import sampling_for
 from robustgate.tools.scaffold import templates, trial
-from robustgate.tools.scaffold.settings import merged
 
 if TYPE_CHECKING:
     from robustgate.tools.scaffold.trial import Walk

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from robustgate.config.base import merged
 from robustgate.config.document import DataLoader
 from robustgate.core.errors import GateError
 from robustgate.core.registry import canonical
@@ -38,12 +39,6 @@ def parsed(settings: Sequence[str]) -> dict[str, Any]:
             value = {"id": value}
         victim = merged(victim, {canonical(first): value})
     return victim
-
-
-def merged(below: object, above: object) -> Any:
-    if not (isinstance(below, dict) and isinstance(above, dict)):
-        return above
-    return below | {key: merged(below.get(key), each) for key, each in above.items()}
 
 
 def _options(message: str) -> Iterator[str | None]:

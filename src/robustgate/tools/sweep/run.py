@@ -13,7 +13,7 @@ from tqdm import tqdm
 from robustgate.api.session import Session
 from robustgate.checks.controls import Controls
 from robustgate.checks.evidence import Evidence
-from robustgate.checks.exposure import missing_attack, weak_threat
+from robustgate.checks.exposure import missing_attack, weak_threat, with_goals
 from robustgate.checks.rates import ViolationRate
 from robustgate.core.errors import GateError
 from robustgate.core.project import Project
@@ -78,7 +78,7 @@ class Sweep:
         self.left = len(self._jobs)
 
     def _show(self, activity: str) -> None:
-        if self._progress is not None and "training" in activity:
+        if self._progress is not None:
             self._progress.set_postfix_str(activity, refresh=False)
             self._progress.update(0)
 
@@ -108,11 +108,12 @@ class Sweep:
         if self._cluster:
             self._spread(self._cluster, deadline)
         with tqdm(self._jobs, unit="condition", mininterval=2, miniters=0, smoothing=0) as progress:
-            self._progress = progress
             for findings, runner, condition in progress:
                 is_late = time.monotonic() > deadline
                 if is_late and not runner.has(condition):
                     continue
+                # Only training takes long enough to report its own progress.
+                self._progress = progress if with_goals([condition]) else None
                 progress.set_postfix_str(f"{findings.name}: {condition.label}", refresh=False)
                 try:
                     records = runner.records([condition], findings.grid.episodes)
