@@ -141,7 +141,8 @@ class _ThreatenedVector(VectorWrapper):
 
     def _received(self) -> Any:
         space, received = self.single_observation_space, [row.received for row in self._rows]
-        return concatenate(space, received, create_empty_array(space, self.num_envs))
+        batch: Any = create_empty_array(space, self.num_envs)
+        return concatenate(space, received, batch)
 
 
 class _UndoAtReset(gymnasium.Wrapper):
@@ -209,7 +210,7 @@ class _Row:
             self._seeds = np.random.default_rng(seed).spawn(1)[0]
             self._lengths.clear()
         self._seed = int(self._seeds.integers(2**31) if seed is None else seed)
-        self._threat = threat = self._threats[self._seeds.integers(len(self._threats))]
+        self._threat = threat = self._threats[int(self._seeds.integers(len(self._threats)))]
         # An untrained policy falls long before the time limit, and must still meet its push.
         length = median_low(self._lengths) if self._lengths else self.view.time_limit
         schedule = Schedule(threat.temporal, lengths=lambda: np.array([length]))
@@ -307,7 +308,8 @@ class _View(Simulator):
             return None
         with self.make_copy() as env:
             env.reset(seed=0)
-            return known_step(env, partial(env.step, env.action_space.sample()))
+            seconds = known_step(env, partial(env.step, env.action_space.sample()))
+        return seconds
 
     @cached_property
     def stepping(self) -> Stepping:
@@ -405,7 +407,8 @@ class _Trial(_Live):
 
     def __init__(self, view: _View, seed: int) -> None:
         super().__init__(view)
-        self._seed, self._copy = seed, None
+        self._seed = seed
+        self._copy: Any = None
 
     def physics(self, row: int) -> Physics | None:
         return self._physics

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from robustgate.config.base import parse_number
 from robustgate.core.errors import GateError
 from robustgate.core.output import replacing, write_whole
+from robustgate.core.pace import Stage
 
 if TYPE_CHECKING:
     from robustgate.api.gate import Gate
@@ -73,7 +74,7 @@ def _closed_loop(arguments: Namespace) -> int:
 
 
 def _show_rounds(activity: str) -> None:
-    if "training, round" in activity:
+    if isinstance(activity, Stage):
         print(activity, flush=True)
 
 

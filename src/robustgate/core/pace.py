@@ -9,6 +9,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
+class Stage(str):
+    """An announcement that a stage of an attacker's training begins."""
+
+
 class Pace:
     def __init__(self, total: float) -> None:
         self._left, self._timed, self._seconds = total, 0.0, 0.0

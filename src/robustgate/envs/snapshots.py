@@ -134,7 +134,7 @@ def _is_borrowed(array: np.ndarray) -> bool:
     return type(array.base).__name__ == "PyCapsule"
 
 
-def _refill(container: Any, contents: Iterable[object]) -> None:
+def _refill(container: Any, contents: Iterable[Any]) -> None:
     container.clear()
     (container.update if isinstance(container, dict | set) else container.extend)(contents)
 

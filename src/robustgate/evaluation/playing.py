@@ -13,7 +13,7 @@ from robustgate.config.defense import Defense
 from robustgate.core.errors import blame
 from robustgate.core.isolation import isolated
 from robustgate.core.noise import Noise
-from robustgate.core.pace import Pace
+from robustgate.core.pace import Pace, Stage
 from robustgate.envs.batch import EpisodeBatch
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.rest import rest_action
@@ -231,16 +231,21 @@ class RunnerLab:
         condition = (
             self.condition if scheduled else self._with_threat(temporal=Temporal(name="full"))
         )
+        return self._once(name, measure, condition, f"{self.condition.label}: {name}")
 
+    def _once(
+        self, name: str, measure: Callable[[], Stored], condition: Condition, activity: str
+    ) -> Stored:
         def in_isolation() -> Stored:
-            self.announce(name)
+            self.runner.announce(activity)
             with isolated(0), blame("the victim crashed"):
                 return measure()
 
         return self.runner.shared(name, range(0), in_isolation, condition=condition)
 
     def fit(self, name: str, prepared: Prepared) -> Prepared:
-        return self.once(name, lambda: self.runner.fit(self.condition, prepared))
+        condition, stage = self.condition, Stage(f"{self.condition.label}: {name}")
+        return self._once(name, lambda: self.runner.fit(condition, prepared), condition, stage)
 
     def _blocks(self, episodes: range) -> list[range]:
         size = self.largest_block
@@ -253,11 +258,10 @@ class RunnerLab:
         watch: Callable[[Feedback], object] = lambda _: None,
         leaving: int = 0,
     ) -> list[EpisodeStats]:
-        runner, played = self.runner, []
-        environment, controller = (
-            runner.loaded.environment,
-            runner.controller(self.condition.defense),
-        )
+        runner = self.runner
+        environment = runner.loaded.environment
+        controller = runner.controller(self.condition.defense)
+        played: list[EpisodeStats] = []
 
         def tell(step: Step) -> None:
             watch(Feedback(step.timestep.episodes, step.rewards, step.going, step.stats))

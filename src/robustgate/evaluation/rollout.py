@@ -92,7 +92,8 @@ def roll_out(
     def lane(batch: EpisodeBatch, places: np.ndarray) -> Iterator[None]:
         player = Player(controller, [seeds[place] for place in places])
         threatened = threaten(batch, player, places) if threaten else None
-        world, starts, step = batch if threatened is None else threatened, [], 0
+        world, step = batch if threatened is None else threatened, 0
+        starts: list[int] = []
         while len(world) > leaving:
             rows, memory = batch.rows, player.memory
             # A watcher may film the steps that the victim does not read.

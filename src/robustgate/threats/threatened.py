@@ -122,7 +122,7 @@ class Threatened:
         drawn = part.drawn(context, self._noise)
         for name, values in drawn.items():
             key = f"{part.short_name}.{name}"
-            for episode in np.flatnonzero(episodes):
+            for episode in np.flatnonzero(episodes).tolist():
                 if given and key in given[episode]:
                     values[episode] = given[episode][key]
                 if values[episode].size <= _MOST_RECORDED:
@@ -190,7 +190,7 @@ class Threatened:
         self.timestep = timestep = Timestep(
             now.steps, episodes, rows, memory, now.clean_filters, noise
         )
-        now.due = self._schedule.due(timestep, victim and victim.controller)
+        now.due = self._schedule.due(timestep, victim.controller if victim else None)
         if victim and reading is None:  # a filmed episode renders what its victim does not read
             reading = victim.controller.reads(memory)
         lenses: dict[int, Lens] = {}

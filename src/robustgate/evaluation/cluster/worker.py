@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -29,8 +28,6 @@ from robustgate.evaluation.records import Site
 from robustgate.evaluation.runner import Runner
 from robustgate.evaluation.store import MemoryStore
 from robustgate.formats.load import load_completed
-
-_MISSING = r"(?i)not ?found|no such|not exist|open|cannot (load|build|import)"
 
 
 @dataclass(frozen=True)
@@ -147,7 +144,7 @@ def run(job: Job) -> tuple[object, list[str]]:
             outcome = _do(job)
     except GateError as error:
         message = f"on a Ray worker, {str(error).replace(str(_root()), '')}"
-        if HOW_TO_SEND not in message and re.search(_MISSING, message):
-            message += f"\n{HOW_TO_SEND}"
-        outcome = GateError(message)
+        outcome = GateError(
+            f"{message}\nIf it runs without Ray, a file may be missing. {HOW_TO_SEND}"
+        )
     return outcome, sorted(_looked_for)
