@@ -173,7 +173,7 @@ def _share(temporal: Temporal, steps: float) -> float:
 class _Prober:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._step = runner, cache(self._seconds_a_step)
-        self._steps = mean(len(each.actions) for each in runner.fingerprint.canary[:2])
+        self._steps = mean(len(trace.actions) for trace in runner.fingerprint.canary[:2])
         self._budgets: dict[object, float] = {}
 
     def _seconds_a_step(self, condition: Condition) -> float:

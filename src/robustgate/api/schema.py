@@ -102,7 +102,7 @@ class _AsWritten(GenerateJsonSchema):
         return _by("format", {name: self.of(x) for name, x in FORMATS.items()}, _IMPORT_PATH)
 
     def thresholds(self) -> JsonSchemaValue:
-        checks = {name: self.of(each) for name, each in CHECKS.items()}
+        checks = {name: self.of(model) for name, model in CHECKS.items()}
         for name, each in SCENE_CHECKS.items():
             checks[name] = {
                 "if": {"required": ["scenes"]},
@@ -144,7 +144,7 @@ def thresholds_schema() -> JsonSchemaValue:
 
 def results_schema() -> JsonSchemaValue:
     """Of `results.json`, with each check's own `details`. A check that ended in error has none."""
-    models = {"": ResultsFile} | {name: each.DETAILS for name, each in CHECKS.items()}
+    models = {"": ResultsFile} | {name: model.DETAILS for name, model in CHECKS.items()}
     adapters = [(name, "validation", TypeAdapter(each)) for name, each in models.items()]
     found, shared = TypeAdapter.json_schemas(adapters)  # type: ignore[arg-type]
     details = {name: found[name, "validation"] for name in CHECKS}

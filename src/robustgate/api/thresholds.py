@@ -31,7 +31,7 @@ class _SharedFile(Sampling):
         """A key that starts with `x-` or `.` is free, to hold anchors."""
         if not isinstance(data, Mapping):
             return data
-        return {key: each for key, each in data.items() if not str(key).startswith(("x-", "."))}
+        return {key: entry for key, entry in data.items() if not str(key).startswith(("x-", "."))}
 
 
 class _ThresholdsFile(_SharedFile):

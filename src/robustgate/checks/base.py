@@ -134,7 +134,7 @@ class Requirement(Spec):
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
-        owners = [name for name, each in THREATS.items() if key in each.model_fields]
+        owners = [name for name, model in THREATS.items() if key in model.model_fields]
         if owners and "attack" in cls.model_fields:
             name = "pgd" if "pgd" in owners else owners[0]
             noun = THREATS[name].noun()

@@ -50,7 +50,7 @@ def _without_folders(value: Any) -> object:
     if isinstance(value, list):
         return list(map(_without_folders, value))
     if isinstance(value, dict):
-        return {_without_folders(key): _without_folders(each) for key, each in value.items()}
+        return {_without_folders(key): _without_folders(entry) for key, entry in value.items()}
     is_path = isinstance(value, str) and re.search(r"\.py:|^/|^[A-Z]:\\|[/\\].*\.\w+$", value)
     return PurePath(value).name if is_path else value
 
@@ -191,14 +191,14 @@ class StoredBaseline:
         _require_same_task(candidate, Fingerprint.from_dict(given["fingerprint"]), file)
         if _scale_of(attack) == "std":
             measured = _under(measured, scale=_fitting(details.deviations, candidate))
-        data = {x: each for x, each in given["sha256"].items() if x.startswith("data[")}
+        data = {x: entry for x, entry in given["sha256"].items() if x.startswith("data[")}
         same_data = data.items() <= candidate.loaded.hashes.items()
         note = f"the files under `data:` are not those of {file}. A few episodes showed no effect."
         return cls(measured, details.by_episode, notes if same_data else (*notes, note))
 
     @property
     def most_episodes(self) -> int:
-        return min(len(each.values) for each in self.stored.values())
+        return min(len(side.values) for side in self.stored.values())
 
     def by_episode(self, episodes: int) -> Mapping[str, ByEpisode]:
         return self.stored
@@ -224,9 +224,9 @@ def nearest(
     name: str,
 ) -> dict[str, Any]:
     """Return the stored check that measured the same thing, on the most episodes."""
-    usable = [each for each in checks if "by_episode" in each["details"]]
-    usable = [each for each in usable if _measured(each)[0] == measured.check]
-    victims = sorted({each["victim"] for each in usable})
+    usable = [stored for stored in checks if "by_episode" in stored["details"]]
+    usable = [stored for stored in usable if _measured(stored)[0] == measured.check]
+    victims = sorted({stored["victim"] for stored in usable})
     victim = baseline_victim or (victims[0] if len(victims) == 1 else name)
     if victim not in victims:
         others = f" It has one of {', '.join(victims)}: set `baseline_victim`." if victims else ""
@@ -244,7 +244,7 @@ def nearest(
         has_other_files = files != candidate.loaded.hashes.get("env")
         return len(differences(check)), has_other_files, -check["episodes"]
 
-    found = min((each for each in usable if each["victim"] == victim), key=distance)
+    found = min((stored for stored in usable if stored["victim"] == victim), key=distance)
     _require_same(differences(found))
     return found
 
@@ -253,4 +253,4 @@ def _measured(check: dict[str, Any]) -> tuple[str, dict[str, object]]:
     """A stored `no_regression` holds its candidate's episodes, so it can be the next baseline."""
     inner = check["details"].get("measured", check)
     # A requirement's own `env` is compared as part of the environment that it led to.
-    return inner["check"], {key: each for key, each in inner["params"].items() if key != "env"}
+    return inner["check"], {key: entry for key, entry in inner["params"].items() if key != "env"}

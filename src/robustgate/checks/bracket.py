@@ -75,7 +75,7 @@ class BracketDetails(EpisodeDetails):
                     "tried" if self.held_throughout else "decided"
                 )
         else:
-            first = next(each for each in self.levels if each.verdict != "pass")
+            first = next(level for level in self.levels if level.verdict != "pass")
             how = "broke" if first.verdict == "fail" else "was not shown to keep"
             found = f"{circumstance(params, first.severity)}, it {how} the rule that {condition}"
         if outcome.min is None:
@@ -96,7 +96,7 @@ class BracketDetails(EpisodeDetails):
             return f"held throughout the range, up to {held}"
         if self.broke is not None:
             return f"breaks between {budget_text(self.held)} and {self.amount(self.broke)}"
-        first = next(each for each in self.levels if each.severity > self.held)
+        first = next(level for level in self.levels if level.severity > self.held)
         return f"held up to {held}, not shown {self.where(first.severity)}"
 
     def basis(self, episodes: int) -> str:

@@ -192,7 +192,7 @@ def _climb(check: BreakingPoint, severities: list[float], runner: Runner) -> dic
         tested[severity] = _judged(check, severity, runner, gives_up)
         if tested[severity].verdict != Verdict.PASS:
             break
-    higher = [each for each in severities if each > severity]
+    higher = [level for level in severities if level > severity]
     if tested[severity].verdict == Verdict.INCONCLUSIVE and higher and not check.is_costly:
         # One look closes most brackets, and tells a plain failure from a want of episodes.
         probed = check.min if check.min and severity < check.min else higher[0]
@@ -235,7 +235,7 @@ def _concluded(check: BreakingPoint, tested: Mapping[float, Judged]) -> Finding[
     details, (severity, last) = _details(check, tested), max(tested.items())
     held, verdict = details.held, _verdict(check.min, details.held, last.verdict)
     if Verdict.PASS in (verdict, last.verdict):
-        shown = (each for each in tested.values() if each.verdict == Verdict.PASS)
+        shown = (finding for finding in tested.values() if finding.verdict == Verdict.PASS)
         notes = [note for each in shown for note in each.notes]
         notes.append("a breaking point says nothing of the severities between its levels.")
         if last.verdict == Verdict.UNRELIABLE:
@@ -244,22 +244,26 @@ def _concluded(check: BreakingPoint, tested: Mapping[float, Judged]) -> Finding[
         found = "fails" if last.verdict == Verdict.FAIL else "was not shown"
         notes = [f"{details.holds} {found} {details.where(severity)}.", *last.notes]
     interval = None if held is None else Interval(held, held, details.broke or math.inf)
-    episodes = sum(each.episodes for each in tested.values())
-    steps = sum(each.env_steps for each in tested.values())
+    episodes = sum(finding.episodes for finding in tested.values())
+    steps = sum(finding.env_steps for finding in tested.values())
     return Finding(verdict, interval, episodes, details, tuple(dict.fromkeys(notes)), steps)
 
 
 def _details(check: BreakingPoint, tested: Mapping[float, Judged]) -> BracketDetails:
     levels = [
         Level(
-            **(vars(each.interval) if each.interval else dict.fromkeys(("value", "low", "high"))),
+            **(
+                vars(finding.interval)
+                if finding.interval
+                else dict.fromkeys(("value", "low", "high"))
+            ),
             severity=severity,
-            verdict=str(each.verdict),
-            episodes=each.episodes,
+            verdict=str(finding.verdict),
+            episodes=finding.episodes,
         )
-        for severity, each in tested.items()
+        for severity, finding in tested.items()
     ]
-    shown = [each.severity for each in levels if each.verdict == Verdict.PASS]
+    shown = [level.severity for level in levels if level.verdict == Verdict.PASS]
     last = tested[max(tested)].details
     return BracketDetails(
         threat=check.attack.short_name,
@@ -270,8 +274,8 @@ def _details(check: BreakingPoint, tested: Mapping[float, Judged]) -> BracketDet
         limit=check.holds.threshold,
         levels=levels,
         held=max(shown, default=None if 0 in tested else 0.0),
-        broke=next((each.severity for each in levels if each.verdict == Verdict.FAIL), None),
+        broke=next((level.severity for level in levels if level.verdict == Verdict.FAIL), None),
         held_throughout=len(shown) == len(levels),
-        training=[curve for each in tested.values() for curve in each.details.training],
+        training=[curve for finding in tested.values() for curve in finding.details.training],
         **last.model_dump(include={"worst_episode", "gradient_free"}, exclude_unset=True),
     )

@@ -75,7 +75,8 @@ class EnvOverride:
 def _words(value: object) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key in sorted(value, key=str):
-            yield from [str(key)] * (key != "kwargs")
+            if key != "kwargs":
+                yield str(key)
             yield from _words(value[key])
     elif isinstance(value, list | tuple):
         for each in value:

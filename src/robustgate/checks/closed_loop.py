@@ -36,7 +36,7 @@ Curve = Annotated[tuple[NonNegative, ...], Listed, AfterValidator(_curve)]
 
 
 def closed_loop_checks() -> dict[str, type[ClosedLoop]]:
-    return {name: each for name, each in CHECKS.items() if issubclass(each, ClosedLoop)}
+    return {name: model for name, model in CHECKS.items() if issubclass(model, ClosedLoop)}
 
 
 class Attacked(ClosedLoop):
@@ -135,5 +135,7 @@ class AtOneBudget(Attacked):
         self, controller: Controller, read: Callable[[Condition, Evidence], Reading]
     ) -> tuple[Trial, ...]:
         """One for each adversary, which reads the episodes under it."""
-        attacked = {each.name: each.at(self.budget) for each in self.adversaries(controller)}
+        attacked = {
+            adversary.name: adversary.at(self.budget) for adversary in self.adversaries(controller)
+        }
         return tuple(Trial(name, (each,), partial(read, each)) for name, each in attacked.items())

@@ -60,7 +60,7 @@ class DefenseDetails(EpisodeDetails):
     def clauses(self, outcome: Outcome, value: str) -> tuple[str, str]:
         params, whole = outcome.params, f"its clean {score_name(outcome.params)}"
         found, required = defense_clauses(outcome.check, params, value, whole)
-        mean = ", averaged from no threat up to that one" * bool(params.get("budgets"))
+        mean = ", averaged from no threat up to that one" if params.get("budgets") else ""
         return f"{circumstance(params)}, {found}{mean}", required
 
     def lines(self, outcome: Outcome) -> Iterator[str]:
@@ -91,13 +91,15 @@ class _Curves:
 
     @property
     def conditions(self) -> list[Condition]:
-        return [each.at(budget) for each in self.attackers for budget in self.weights]
+        return [adversary.at(budget) for adversary in self.attackers for budget in self.weights]
 
     def heights(self, evidence: Evidence) -> dict[str | None, Linear]:
         """Lowest first."""
         forms = {
-            each.name: evidence.mix((weight, each.at(at)) for at, weight in self.weights.items())
-            for each in self.attackers
+            adversary.name: evidence.mix(
+                (weight, adversary.at(at)) for at, weight in self.weights.items()
+            )
+            for adversary in self.attackers
         }
         return dict(sorted(forms.items(), key=lambda item: item[1].mean(evidence.sample)))
 
@@ -126,8 +128,8 @@ def _all_and_any(
     def bounds(error: float) -> list[list[Interval]]:
         return [[ratio_interval(sample, *ratio, error) for ratio in row] for row in grid]
 
-    low = min(max(each.low for each in row) for row in bounds(evidence.error / columns))
-    return low, min(max(each.high for each in row) for row in bounds(evidence.error / rows))
+    low = min(max(interval.low for interval in row) for row in bounds(evidence.error / columns))
+    return low, min(max(interval.high for interval in row) for row in bounds(evidence.error / rows))
 
 
 def _read_recovery(bare: _Curves, defended: _Curves, evidence: Evidence) -> Reading:
@@ -285,7 +287,7 @@ class DefenseRecovery(Defended):
         return _refuse_share(threshold, "no defense at all recovers 0, and a perfect one 1")
 
     def id_parts(self) -> list[str]:
-        return super().id_parts() + ["oblivious"] * (self.attacker == "oblivious")
+        return super().id_parts() + (["oblivious"] if self.attacker == "oblivious" else [])
 
     def plan(self, controller: Controller) -> Plan:
         bare = _Curves(self.adversaries(controller), self.weights)

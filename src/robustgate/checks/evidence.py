@@ -36,7 +36,7 @@ class Evidence:
 
     @cached_property
     def _flag(self) -> str | None:
-        return success_flag(self.success, [each for rows in self.records.values() for each in rows])
+        return success_flag(self.success, [row for rows in self.records.values() for row in rows])
 
     def scores(self, condition: Condition) -> np.ndarray:
         records = self.records[condition]
@@ -53,7 +53,7 @@ class Evidence:
             return 0.0
         if self.metric != "return":
             stated = self.sampling.worst_metric or 0.0
-            return min(stated, *(float(self.scores(each).min()) for each in self.records))
+            return min(stated, *(float(self.scores(condition).min()) for condition in self.records))
         if self.sampling.worst_return is not None:
             return min(self.sampling.worst_return, self.lowest_seen)
         floor = np.inf if self.sampling.floor == "random" else self.sampling.floor

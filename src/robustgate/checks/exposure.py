@@ -31,10 +31,10 @@ _TRIED_EPISODES = 4
 
 def attacked_share(records: Records) -> float | None:
     """The share of steps at which the victim received a changed observation."""
-    attacked = [each for condition, rows in records.items() if condition.threat for each in rows]
+    attacked = [row for condition, rows in records.items() if condition.threat for row in rows]
     if not attacked:
         return None
-    return sum(each.changed_steps for each in attacked) / sum(each.steps for each in attacked)
+    return sum(row.changed_steps for row in attacked) / sum(row.steps for row in attacked)
 
 
 def _is_exposed(threat: ThreatModel, record: EpisodeRecord) -> bool:
@@ -92,7 +92,7 @@ def _exposure(rows: Sequence[EpisodeRecord], member: int | None = None) -> Expos
 def hollow_threat(records: Records) -> Obstacle | None:
     """Of a whole check: a filter may well absorb its smallest budget, or its weakest attacker."""
     attacked = {condition: rows for condition, rows in records.items() if condition.threat}
-    if not attacked or any(each.swayed for rows in attacked.values() for each in rows):
+    if not attacked or any(row.swayed for rows in attacked.values() for row in rows):
         return None
     return Obstacle(
         Verdict.UNRELIABLE,
@@ -174,14 +174,14 @@ def worst_episode(
 
     If any episodes are `culprits`, it is one of those.
     """
-    conditions = [each for each in records if not each.stand_in]
-    fullest = max((bool(each.threat), bool(each.defense)) for each in conditions)
+    conditions = [condition for condition in records if not condition.stand_in]
+    fullest = max((bool(condition.threat), bool(condition.defense)) for condition in conditions)
     condition, index, record = min(
         (
-            (each, index, record)
-            for each in conditions
-            if (bool(each.threat), bool(each.defense)) == fullest
-            for index, record in enumerate(records[each])
+            (condition, index, record)
+            for condition in conditions
+            if (bool(condition.threat), bool(condition.defense)) == fullest
+            for index, record in enumerate(records[condition])
         ),
         key=lambda found: (culprits is not None and not culprits[found[1]], found[2].total_reward),
     )

@@ -141,21 +141,23 @@ class _SequentialTest:
     def _try_all(
         self, episodes: int, earlier: dict[str | None, Judged]
     ) -> dict[str | None, Judged]:
-        passed = {name: each for name, each in earlier.items() if each.final}
+        passed = {name: finding for name, finding in earlier.items() if finding.final}
         self._widen_if_gradients_mislead(episodes)
         if not earlier and (failed := self._cheap_failure(episodes)):
             return failed
 
         def open_trials() -> list[Trial]:
             trials = [trial for trial in self._plan.trials if trial.name not in passed]
-            self._gather([each for trial in trials for each in trial.conditions], episodes)
+            self._gather(
+                [condition for trial in trials for condition in trial.conditions], episodes
+            )
             return trials
 
         trials = open_trials()
         # A pass that assumed no episode to be as bad as one of these is tried again.
         if self._plan.metric == "return":
             lowest = self._lowest_seen()
-            assumed = {x: each.details.worst_return for x, each in passed.items()}
+            assumed = {x: finding.details.worst_return for x, finding in passed.items()}
             passed = {x: passed[x] for x, each in assumed.items() if each is None or each <= lowest}
             trials = open_trials()
         return passed | {trial.name: self._try(trial, episodes) for trial in trials}
@@ -163,7 +165,7 @@ class _SequentialTest:
     def _widen_if_gradients_mislead(self, episodes: int) -> None:
         if not (wider := self._attack and self._attack.without_trust_in_gradients()):
             return
-        conditions = (each for trial in self._plan.trials for each in trial.conditions)
+        conditions = (condition for trial in self._plan.trials for condition in trial.conditions)
         greedy = [x for x in conditions if x.threat and x.threat.attack.without_gradients()]
         if not greedy:
             return
@@ -180,16 +182,21 @@ class _SequentialTest:
         cheap = [x for x in self._plan.trials if not with_goals(x.conditions)]
         if not 0 < len(cheap) < len(self._plan.trials):
             return {}
-        self._gather([each for trial in cheap for each in trial.conditions], episodes)
+        self._gather([condition for trial in cheap for condition in trial.conditions], episodes)
         findings = {trial.name: self._try(trial, episodes) for trial in cheap}
-        if all(each.verdict != Verdict.FAIL for each in findings.values()):
+        if all(finding.verdict != Verdict.FAIL for finding in findings.values()):
             return {}
         note = "this failure ended the check, so `learned` was not trained. It may do more harm."
-        return {name: replace(each, notes=(*each.notes, note)) for name, each in findings.items()}
+        return {
+            name: replace(finding, notes=(*finding.notes, note))
+            for name, finding in findings.items()
+        }
 
     def _gather(self, conditions: list[Condition], episodes: int) -> Records:
-        wanted = conditions + [RANDOM] * self._plan.needs_random
-        missing = [each for each in wanted if len(self._seen.get(each, ())) < episodes]
+        wanted = [*conditions, RANDOM] if self._plan.needs_random else conditions
+        missing = [
+            condition for condition in wanted if len(self._seen.get(condition, ())) < episodes
+        ]
         self._seen |= self._runner.records(missing, episodes)
         return {condition: self._seen[condition][:episodes] for condition in wanted}
 
@@ -212,7 +219,9 @@ class _SequentialTest:
 
     def _distinct(self, evidence: Evidence) -> list[int]:
         """Under the condition that reaches furthest into the task: the last that is not random."""
-        condition = next(each for each in reversed(evidence.records) if each != RANDOM)
+        condition = next(
+            condition for condition in reversed(evidence.records) if condition != RANDOM
+        )
         return self._runner.distinct(condition, evidence.records[condition])
 
     def _precheck(self, episodes: int) -> Obstacle | None:
@@ -238,7 +247,7 @@ class _SequentialTest:
         if self._is_exact(evidence):
             return caveats.made_exact(reading), caveats.EXACT
         if len(distinct) == episodes:
-            return reading, caveats.ONE_START * env.deterministic
+            return reading, caveats.ONE_START if env.deterministic else ""
         if len(distinct) == 1:
             return replace(reading, obstacle=caveats.one_episode(env.id, episodes)), ""
         note = caveats.few_episodes(env.id, len(distinct), episodes)
@@ -264,7 +273,8 @@ class _SequentialTest:
             assert reading.obstacle is not None
             return self._blocked(reading.obstacle, episodes)
         verdict = self._by_interval(reading, reading.interval)
-        final, notes = verdict != Verdict.INCONCLUSIVE, [reading.note] * (verdict != Verdict.PASS)
+        final = verdict != Verdict.INCONCLUSIVE
+        notes = [] if verdict == Verdict.PASS else [reading.note]
         trusted = {x: rows for x, rows in evidence.records.items() if x not in self._excused}
         obstacle = missing_attack(trusted) or reading.obstacle
         if verdict == Verdict.PASS or self._requirement.threshold is None:
@@ -298,7 +308,7 @@ class _SequentialTest:
             reading.interval,
             1 if is_exact else len(distinct),
             details.having(exact=True) if is_exact else details,
-            tuple(filter(None, notes + always + if_passed * (verdict == Verdict.PASS))),
+            tuple(filter(None, notes + always + (if_passed if verdict == Verdict.PASS else []))),
             final=final,
             obstructed=bool(obstacle),
             is_hollow=bool(obstacle and obstacle.is_hollow),
@@ -331,12 +341,13 @@ class _SequentialTest:
             simulator = runner.loaded.environment.simulator
             details["unit"] = simulator.signal_units.get(rule.signal or "", "")
             details["ending"] = simulator.ending
-        threats = [each.threat for each in trial.conditions if each.threat]
+        threats = [condition.threat for condition in trial.conditions if condition.threat]
         if any(each.objective for each in threats) and not runner.shipped.has_gradients:
             details["gradient_free"] = True
         if any(getattr(each.attack, "scale", None) == "std" for each in threats):
             details["deviations"] = runner.deviations()
-        blocks = [range(1)] * bool(evidence.exact.issuperset(trial.conditions)) + runner.blocks
+        is_exact = evidence.exact.issuperset(trial.conditions)
+        blocks = [range(1), *runner.blocks] if is_exact else runner.blocks
         details["worst_episode"] = worst_episode(evidence.records, runner, blocks, reading.culprits)
         if reading.influence:
             details["by_episode"] = {trial.name or "": ByEpisode(**vars(reading.influence))}
@@ -376,11 +387,11 @@ class _SequentialTest:
 
         name = min(findings, key=gravity)
         worst, interval = findings[name], findings[name].interval
-        intervals = {key: each.interval for key, each in findings.items() if each.interval}
+        intervals = {key: finding.interval for key, finding in findings.items() if finding.interval}
         if interval and sign > 0:
-            interval = replace(interval, low=min(each.low for each in intervals.values()))
+            interval = replace(interval, low=min(bounds.low for bounds in intervals.values()))
         elif interval:
-            interval = replace(interval, high=max(each.high for each in intervals.values()))
+            interval = replace(interval, high=max(bounds.high for bounds in intervals.values()))
         objectives = {
             key: ByObjective(
                 **vars(x), verdict=findings[key].verdict, episodes=findings[key].episodes
@@ -390,11 +401,11 @@ class _SequentialTest:
         details = worst.details.having(worst_objective=name, objectives=objectives)
         if own := worst.details.by_episode:
             others = {
-                x: y for each in findings.values() for x, y in each.details.by_episode.items()
+                x: y for finding in findings.values() for x, y in finding.details.by_episode.items()
             }
             details = details.having(by_episode=own | others)
-        episodes = max(each.episodes for each in findings.values())
-        obstructed = any(each.obstructed for each in findings.values())
+        episodes = max(finding.episodes for finding in findings.values())
+        obstructed = any(finding.obstructed for finding in findings.values())
         return replace(
             worst, interval=interval, details=details, episodes=episodes, obstructed=obstructed
         )
@@ -402,4 +413,4 @@ class _SequentialTest:
     def _env_steps(self) -> int:
         counted = self._seen.keys() - ({RANDOM} - self._in_value())
         rows = (self._seen[x][:1] if self._runner.is_exact(x) else self._seen[x] for x in counted)
-        return sum(record.steps for each in rows for record in each)
+        return sum(record.steps for row in rows for record in row)

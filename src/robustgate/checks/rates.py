@@ -55,8 +55,10 @@ def event_text(rule: Params, ending: str, unit: str) -> str:
         for side in ("above", "below")
         if rule.get(side) is not None
     ]
-    events += [f"it {ending}"] * bool(rule.get("terminated"))
-    events += [f"it raised the flag {rule.get('info')}"] * bool(rule.get("info"))
+    if rule.get("terminated"):
+        events.append(f"it {ending}")
+    if flag := rule.get("info"):
+        events.append(f"it raised the flag {flag}")
     if rule.get("reward_below") is not None:
         events.append(f"a step's reward was under {rule['reward_below']:g}")
     return " or ".join(events)

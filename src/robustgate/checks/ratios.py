@@ -191,8 +191,12 @@ class Retention(_Kept, AtOneBudget):
     def plan(self, controller: Controller) -> Plan:
         (budget,) = self.strengths
         trials = tuple(
-            Trial(each.name, (CLEAN, each.at(budget)), partial(_read_retention, budget, each))
-            for each in self.adversaries(controller)
+            Trial(
+                adversary.name,
+                (CLEAN, adversary.at(budget)),
+                partial(_read_retention, budget, adversary),
+            )
+            for adversary in self.adversaries(controller)
         )
         return Plan(trials, self.metric, precheck=clean_above_floor)
 
@@ -226,7 +230,11 @@ class Nauc(_Kept):
     def plan(self, controller: Controller) -> Plan:
         budgets = self.budgets
         trials = tuple(
-            Trial(each.name, tuple(map(each.at, budgets)), partial(_read_nauc, budgets, each))
-            for each in self.adversaries(controller)
+            Trial(
+                adversary.name,
+                tuple(map(adversary.at, budgets)),
+                partial(_read_nauc, budgets, adversary),
+            )
+            for adversary in self.adversaries(controller)
         )
         return Plan(trials, self.metric, precheck=clean_above_floor)

@@ -178,23 +178,24 @@ def _oriented(
 ) -> list[Influence]:
     """With higher as better, and the worst objective first."""
     influences = [
-        Influence(np.array(each.values)[list(episodes)], each.lowest, each.highest)
-        for each in by_episode.values()
+        Influence(np.array(side.values)[list(episodes)], side.lowest, side.highest)
+        for side in by_episode.values()
     ]
     return sorted(
-        (each if sign > 0 else -each for each in influences), key=lambda x: x.values.mean()
+        (influence if sign > 0 else -influence for influence in influences),
+        key=lambda x: x.values.mean(),
     )
 
 
 def _gain(ours: list[Influence], theirs: list[Influence], error: float) -> Interval:
     """Of the worst objective over the worst. Picking one after the fact splits a bound's error."""
-    low = min(improvement(each, theirs[0], error / len(theirs)).low for each in ours)
-    high = max(improvement(ours[0], each, error / len(ours)).high for each in theirs)
+    low = min(improvement(influence, theirs[0], error / len(theirs)).low for influence in ours)
+    high = max(improvement(ours[0], influence, error / len(ours)).high for influence in theirs)
     return Interval(float(ours[0].values.mean() - theirs[0].values.mean()), low, high)
 
 
 def _against(requirement: NoRegression, runner: Runner, baseline: Baseline) -> Judged:
-    looks = [each for each in runner.sampling.episodes.looks if each <= baseline.most_episodes]
+    looks = [count for count in runner.sampling.episodes.looks if count <= baseline.most_episodes]
     if not looks:
         raise GateError(
             f"the baseline holds only {baseline.most_episodes} episodes; lower `episodes`"

@@ -73,7 +73,8 @@ def severity_text(params: Params, severity: float) -> str:
         return percent(severity, 4)
     scale = params.get("scale")
     scaled = " standard deviations" if scale == "std" else " times their scale" if scale else ""
-    return budget_text(severity) + scaled + " in L2 norm" * (params.get("norm") == "l2")
+    norm = " in L2 norm" if params.get("norm") == "l2" else ""
+    return budget_text(severity) + scaled + norm
 
 
 def _plainly(value: object) -> str:
@@ -83,7 +84,7 @@ def _plainly(value: object) -> str:
 
 
 def _listed(settings: Params) -> str:
-    said = ", ".join(f"{key} {_plainly(each)}" for key, each in settings.items())
+    said = ", ".join(f"{key} {_plainly(entry)}" for key, entry in settings.items())
     return f" ({said})" if said else ""
 
 
@@ -93,13 +94,13 @@ def _defaults(model: type[Threat], steps: int | None) -> dict[str, object]:
     settings = model.model_construct(name="").settings()
     if steps and "step_size" in settings:
         settings["step_size"] = model.model_construct(name="", steps=steps).settings()["step_size"]
-    return {key: each for key, each in settings.items() if key not in _SAID_ELSEWHERE}
+    return {key: entry for key, entry in settings.items() if key not in _SAID_ELSEWHERE}
 
 
 def _phrase(params: Params, amount: str) -> str:
     name = str(params["attack"])
     defaults = _defaults(_model(name), params.get("steps"))
-    chosen = {x: params[x] for x, each in defaults.items() if params.get(x, each) != each}
+    chosen = {x: params[x] for x, entry in defaults.items() if params.get(x, entry) != entry}
     if (objective := params.get("objective")) not in (None, "worst"):
         chosen = {"objective": str(objective).rpartition(":")[2], **chosen}
     if params.get("kwargs"):

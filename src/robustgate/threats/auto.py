@@ -56,6 +56,6 @@ class Auto(BoundedThreat):
         objectives = supported_objectives(controller)
         return [
             (self.recast("noise"), None),
-            *((self.recast(name), each) for name in greedy for each in objectives),
+            *((self.recast(name), aim) for name in greedy for aim in objectives),
             (self.recast("learned"), None),
         ]

@@ -187,7 +187,7 @@ class Threat(Named):
     def explain_unknown(cls, key: str) -> str:
         if not any(key in each.model_fields for each in THREATS.values()):
             return super().explain_unknown(key)
-        name = next((name for name, each in THREATS.items() if each is cls), "your function")
+        name = next((name for name, model in THREATS.items() if model is cls), "your function")
         takes = ", ".join(each for each in cls.model_fields if each != "name") or "no settings"
         return f"does not apply to {name}, which takes {takes}"
 

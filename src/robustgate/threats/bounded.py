@@ -41,7 +41,7 @@ class BoundedThreat(ScaledThreat):
     def recast(self, name: str, **settings: object) -> Threat:
         """Another threat, with those of our settings that it shares with all of its kind."""
         keys = GreedyAttack.model_fields.keys() & THREATS[name].model_fields.keys()
-        shared = {key: each for key, each in self if key in keys}
+        shared = {key: entry for key, entry in self if key in keys}
         return THREATS[name].model_validate(shared | settings | {"name": name})
 
 
@@ -97,7 +97,7 @@ class GreedyAttack(BoundedThreat):
             require_objective(objective, controller)
             return [(self, objective)]
         control = self.recast("noise")
-        return [*((self, each) for each in supported_objectives(controller)), (control, None)]
+        return [*((self, aim) for aim in supported_objectives(controller)), (control, None)]
 
     def most_variants(self, objective: str) -> int:
         return len(OBJECTIVES) + 1 if objective == WORST else 1

@@ -94,7 +94,7 @@ def _proposals(runner: Runner) -> Iterator[Proposal]:
 def sampling_for(runner: Runner) -> dict[str, Any]:
     """A floor and a worst return that suit the victim's returns."""
     records = runner.records([CLEAN, RANDOM], runner.sampling.episodes.max)
-    clean, random = (np.array([each.total_reward for each in rows]) for rows in records.values())
+    clean, random = (np.array([row.total_reward for row in rows]) for rows in records.values())
     is_positive = clear_sign(clean, 0.01) > 0 and random.mean() < 0.5 * clean.mean()
     lowest, spread = min(clean.min(), random.min()), abs(clean.mean() - random.mean())
     worst = _rounded_down(min(lowest, 0) if is_positive else lowest, spread)

@@ -88,8 +88,8 @@ class ScreenCalibration:
     def of(cls, cases: Sequence[Case]) -> Self:
         """An unclear case counts as fragile: it has not been shown to deserve a pass."""
         _require_both_kinds(cases)
-        ir, sr = np.array([(each.screened.ir_high, each.screened.sr_low) for each in cases]).T
-        robust = np.array([each.kind == "robust" for each in cases])
+        ir, sr = np.array([(case.screened.ir_high, case.screened.sr_low) for case in cases]).T
+        robust = np.array([case.kind == "robust" for case in cases])
         if np.isinf(ir[robust]).all():
             raise GateError(
                 "no robust case has an upper bound on its IR. Give a --log with more episodes, "
@@ -121,7 +121,7 @@ class ScreenCalibration:
 
 
 def _require_both_kinds(cases: Sequence[Case]) -> None:
-    kinds = {each.kind for each in cases}
+    kinds = {case.kind for case in cases}
     undecided = " More --episodes may decide the unclear ones." * ("unclear" in kinds)
     if "robust" not in kinds:
         raise GateError(
@@ -144,8 +144,10 @@ def screen_file(
 ) -> str:
     def flow(data: dict[str, Any]) -> str:
         written = {
-            key: Path(os.path.relpath(each, folder)).as_posix() if isinstance(each, Path) else each
-            for key, each in data.items()
+            key: Path(os.path.relpath(entry, folder)).as_posix()
+            if isinstance(entry, Path)
+            else entry
+            for key, entry in data.items()
         }
         return yaml.safe_dump(
             written, default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf

@@ -134,15 +134,21 @@ def _search(fuzz: Fuzz, runner: Runner, env: Mapping[str, object]) -> Judged:
     tried = explore(space, retention, fuzz.examples, seed)
     lowest, *rest = sorted(tried, key=tried.__getitem__)
     # A few episodes can miss a rare failure, so the lowest and the tops get a bound in any case.
-    under = [each for each in rest if tried[each] < (fuzz.min or 0)]
+    under = [scenario for scenario in rest if tried[scenario] < (fuzz.min or 0)]
     suspects = list(dict.fromkeys([lowest, *under, *space.tops()]))
-    failing = next((each for each in suspects if confirmed(each).verdict == Verdict.FAIL), None)
+    failing = next(
+        (scenario for scenario in suspects if confirmed(scenario).verdict == Verdict.FAIL), None
+    )
     if failing:
         culprit = shrink(failing, space, lambda each: confirmed(each).verdict == Verdict.FAIL)
     else:
         # A mild part may round away. That shows nothing, and its source is judged at its top too.
         tops = space.tops()
-        real = [each for each in suspects if each in tops or not confirmed(each).is_hollow]
+        real = [
+            scenario
+            for scenario in suspects
+            if scenario in tops or not confirmed(scenario).is_hollow
+        ]
         culprit = min(real, key=lambda each: _gravity(confirmed(each)))
     finding, pasteable = confirmed(culprit), _pasteable(fuzz, culprit, env)
     summary = {
@@ -154,13 +160,13 @@ def _search(fuzz: Fuzz, runner: Runner, env: Mapping[str, object]) -> Judged:
         Verdict.FAIL: f"the mildest failure found, to paste into the thresholds:\n{pasteable}",
     }.get(finding.verdict, f"this suspect was neither cleared nor confirmed:\n{pasteable}")
     details = FuzzDetails(
-        **{key: each for key, each in finding.details.to_dict().items() if key != "by_episode"},
+        **{key: entry for key, entry in finding.details.to_dict().items() if key != "by_episode"},
         examples=len(tried),
         suspects=len(suspects),
         requirement=pasteable,
-        tried=[{**each.settings(), "retention": value} for each, value in tried.items()],
+        tried=[{**scenario.settings(), "retention": value} for scenario, value in tried.items()],
     )
-    steps = sum(each.env_steps for each in findings)
+    steps = sum(finding.env_steps for finding in findings)
     return replace(finding, notes=(*finding.notes, summary), details=details, env_steps=steps)
 
 

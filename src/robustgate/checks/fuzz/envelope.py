@@ -67,7 +67,7 @@ def _faults(value: object, info: ValidationInfo) -> tuple[RangedFault, ...]:
     if not isinstance(value, Mapping):
         raise ValueError("map each fault to its range, as in {push: [0, 1]}")
     ranged = tuple(_ranged(name, written, info) for name, written in value.items())
-    if len({each.threat.name for each in ranged}) < len(ranged):
+    if len({fault.threat.name for fault in ranged}) < len(ranged):
         raise ValueError("a fault is given twice, in two spellings")
     return ranged
 
@@ -191,14 +191,14 @@ class Space:
     @classmethod
     def of(cls, envelope: Envelope, objectives: Sequence[str]) -> "Space":
         """`objectives` are used where the envelope names none."""
-        blind = [(each.threat, each.span) for each in envelope.faults]
+        blind = [(fault.threat, fault.span) for fault in envelope.faults]
         blind += [(threat_from(name), span) for name, span in envelope.corruptions.items()]
         corruptions = [Source(attack, None, _strengths(attack, span)) for attack, span in blind]
         attacks = [
             Source(attack.model_copy(update=norm), objective, _strengths(attack, span))
             for span in filter(None, [envelope.budget])
             for attack in envelope.attacks
-            for norm in [{"norm": each} for each in envelope.norms] or [{}]
+            for norm in [{"norm": name} for name in envelope.norms] or [{}]
             for objective in dict.fromkeys(map(attack.aim, envelope.objectives or objectives))
         ]
         return cls(tuple(corruptions), tuple(attacks), envelope.combine, envelope.temporal)
@@ -215,15 +215,19 @@ class Space:
         mixes = list(self.mixes())
         fullest = [mix for mix in mixes if len(mix) == len(mixes[-1])]
         return [
-            Scenario(tuple(Part(each, len(each.strengths) - 1) for each in mix), self._densest)
+            Scenario(
+                tuple(Part(source, len(source.strengths) - 1) for source in mix), self._densest
+            )
             for mix in fullest
         ]
 
     def tops(self) -> list[Scenario]:
         """Each source alone at its top strength, and the first of them under every other mode."""
-        parts = [(Part(each, len(each.strengths) - 1),) for each in self.attacks + self.corruptions]
+        parts = [
+            (Part(source, len(source.strengths) - 1),) for source in self.attacks + self.corruptions
+        ]
         alone = [Scenario(each, self._densest) for each in parts]
-        return list(dict.fromkeys(alone + [Scenario(parts[0], each) for each in self.temporal]))
+        return list(dict.fromkeys(alone + [Scenario(parts[0], mode) for mode in self.temporal]))
 
     @property
     def _densest(self) -> Temporal:

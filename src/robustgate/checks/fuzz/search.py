@@ -82,7 +82,7 @@ def shrink(scenario: Scenario, space: Space, fails: Callable[[Scenario], bool]) 
         if len(scenario.parts) > 1 and fails(scenario.without(index)):
             scenario = scenario.without(index)
     if scenario.temporal.name != "full":  # the simplest to read and to reason about
-        plain = [replace(scenario, temporal=each) for each in space.temporal if each.name == "full"]
+        plain = [replace(scenario, temporal=mode) for mode in space.temporal if mode.name == "full"]
         scenario = next(filter(fails, plain), scenario)
     for index in range(len(scenario.parts)):
         passes = -1

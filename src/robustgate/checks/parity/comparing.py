@@ -316,15 +316,15 @@ def _doubts(
             "the victim and its reference are the same checkpoint. Name the "
             "victim file of the checkpoint that was exported as the `reference`."
         )
-    if hidden := next((each.hidden for each in tallies if each.hidden), None):
+    if hidden := next((tally.hidden for tally in tallies if tally.hidden), None):
         yield f"clipping hides a difference between the two. Before it, at {hidden}."
-    if (reach := max(each.reach for each in tallies)) <= tallies[0].bound:
+    if (reach := max(tally.reach for tally in tallies)) <= tallies[0].bound:
         yield (
             f"the reference's actions varied by {reach:.3g} at most, so a constant action would "
             "meet this `max`. Lower it, or check that the reference is not always clipped."
         )
     has_memory = _remembers(victim.shipped) or _remembers(reference.shipped)
-    if has_memory and all(each.steps == 1 for each in records):
+    if has_memory and all(record.steps == 1 for record in records):
         yield "every episode ended after one step, so the two memories were never compared."
 
 
@@ -335,12 +335,12 @@ def judge_parity(
     tallies, records = _play(victim, reference, episodes, bound)
     near = tallies[:-1]  # that actions vary on stretched observations shows nothing of the task
     worst = max(tallies, key=lambda each: each.size)
-    first = next((each.first for each in tallies if each.first), None)
+    first = next((tally.first for tally in tallies if tally.first), None)
     details = ParityDetails(
         steps=sum(tally.steps for tally in near),
         first=first,
         largest=worst.largest,
-        by_condition={each.condition: each.size for each in tallies},
+        by_condition={tally.condition: tally.size for tally in tallies},
     )
     if first:
         verdict, notes = Verdict.FAIL, [f"the victim first differs from {file} at {first}."]
@@ -359,5 +359,5 @@ def judge_parity(
         len(records),
         details,
         (*notes, *(f"of the reference: {each}" for each in reference.loaded.spec.notes)),
-        env_steps=sum(each.steps for each in records),
+        env_steps=sum(record.steps for record in records),
     )

@@ -44,7 +44,7 @@ class ScreenDetails(Details):
         # The screen's own `horizon` hides the attack's.
         params = {key: each for key, each in outcome.params.items() if key != "horizon"}
         ir, sr = self.beside(outcome, outcome.value, outcome.max), self.sr
-        relative = " times the reference's" * bool(self.reference_ir)
+        relative = " times the reference's" if self.reference_ir else ""
         found = (
             f"{circumstance(params)}, its predictions moved by an IR of {ir}{relative}, and it "
             f"told {apart(sr.value or 0.0, sr.min, percent)} of different states apart (SR)"

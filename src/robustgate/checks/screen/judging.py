@@ -194,7 +194,7 @@ def _decided(
             "one. The model is fragile, or has collapsed."
         )
     if verdict == Verdict.INCONCLUSIVE:
-        open_ones = " and ".join(name for name, each in verdicts.items() if each != Verdict.PASS)
+        open_ones = " and ".join(name for name, found in verdicts.items() if found != Verdict.PASS)
         notes.append(
             f"Histories from {finding.episodes} episodes do not decide {open_ones}. Use more "
             "`histories`, from a log with more episodes."

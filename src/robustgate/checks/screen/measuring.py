@@ -181,7 +181,7 @@ class Screening:
             distances = self._pair_distances(pairs, np.concatenate(futures))
             is_audited = self.screen.budget and self.runner.sampling.audit
             weakness = self._attack.audit(self._context, cast(Lab, self)) if is_audited else None
-        by_history = {key: np.concatenate([each[key] for each in figures]) for key in figures[0]}
+        by_history = {key: np.concatenate([batch[key] for batch in figures]) for key in figures[0]}
         return Measured(by_history, pairs, distances, exposure, weakness)
 
     def _histories(self, rows: np.ndarray) -> Histories:
@@ -242,7 +242,7 @@ class Screening:
                     "elites_certified": costs.certified(histories.elites),
                 }
             )
-        means = {key: np.mean([each[key] for each in draws], axis=0) for key in draws[0]}
+        means = {key: np.mean([sample[key] for sample in draws], axis=0) for key in draws[0]}
         return clean, means | {"motion": formulas.motion_scale(observed)}
 
     def _pairs(self) -> np.ndarray:

@@ -116,7 +116,7 @@ class Screen(Requirement):
 
     def params(self) -> dict[str, Any]:
         left_out = {"trust", *self._foreign_keys()}
-        own = {key: each for key, each in super().params().items() if key not in left_out}
+        own = {key: entry for key, entry in super().params().items() if key not in left_out}
         # The screen's `horizon` comes last, and stands for the attack's too.
         return {**self.attack.settings(), **own, "attack": self.attack.name, "objective": self.aim}
 

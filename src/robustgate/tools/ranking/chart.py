@@ -88,9 +88,9 @@ def _label_names(axes: Axes, points: _Points) -> None:
 
 def _scale(axes: Axes, ranking: Ranking) -> None:
     """An untrained checkpoint may miss a limit tenfold, which would flatten all the others."""
-    margins = [x.value for each in ranking.entrants for x in each.standing.margins]
+    margins = [x.value for entrant in ranking.entrants for x in entrant.standing.margins]
     axes.set_ylabel("margin, as a share of the limit")
-    if any(2 < abs(each) < math.inf for each in margins):
+    if any(2 < abs(margin) < math.inf for margin in margins):
         axes.set_yscale("symlog", linthresh=1, linscale=2)
         axes.set_ylabel("margin, as a share of the limit (logarithmic past 100%)")
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

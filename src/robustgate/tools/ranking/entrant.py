@@ -72,9 +72,9 @@ def is_clearly_behind(ours: Sequence[Margin], leaders: Sequence[Margin], error: 
 
     Any of ours may show it, so they share the error. All of the leader's must, so they need not.
     """
-    compared = {each.requirement for each in leaders}
+    compared = {margin.requirement for margin in leaders}
     return any(
-        all(own.is_clearly_under(each, error / len(ours)) for each in leaders)
+        all(own.is_clearly_under(margin, error / len(ours)) for margin in leaders)
         for own in ours
         if own.requirement in compared
     )
@@ -94,9 +94,13 @@ class Rival(Runner):
 
     def records(self, conditions: Iterable[Condition], episodes: int) -> Records:
         wanted = list(conditions)
-        found = super().records([each for each in wanted if each not in _OF_THE_TASK], episodes)
-        found |= self._first.records([each for each in wanted if each in _OF_THE_TASK], episodes)
-        return {each: found[each] for each in wanted}
+        found = super().records(
+            [condition for condition in wanted if condition not in _OF_THE_TASK], episodes
+        )
+        found |= self._first.records(
+            [condition for condition in wanted if condition in _OF_THE_TASK], episodes
+        )
+        return {condition: found[condition] for condition in wanted}
 
     def first_episodes(self, condition: Condition, count: int) -> list[EpisodeRecord]:
         if condition in _OF_THE_TASK:
@@ -115,7 +119,7 @@ class Criterion:
 
 def labels_of(cases: Sequence[Case]) -> list[str]:
     """Short where that is enough, and never the same twice."""
-    short = [each.name or each.requirement.check for each in cases]
+    short = [case.name or case.requirement.check for case in cases]
     labels = [
         label if short.count(label) == 1 else " ".join([label, *case.id_parts()])
         for label, case in zip(short, cases, strict=True)
@@ -157,11 +161,11 @@ class Standing:
     @property
     def merit(self) -> tuple[int, list[float]]:
         """Higher is better. Of two with the same narrowest margin, the next narrowest decides."""
-        return -len(self.obstacles), sorted(round(each.value, 9) for each in self.margins)
+        return -len(self.obstacles), sorted(round(margin.value, 9) for margin in self.margins)
 
     @property
     def looks_sound(self) -> bool:
-        return not self.obstacles and all(each.value >= 0 for each in self.margins)
+        return not self.obstacles and all(margin.value >= 0 for margin in self.margins)
 
 
 @dataclass

@@ -42,12 +42,14 @@ class Ranking:
 
     @property
     def equals(self) -> list[Entrant]:
-        return [each for each in self.entrants[1:] if not (each.is_dropped or each.error)]
+        return [
+            entrant for entrant in self.entrants[1:] if not (entrant.is_dropped or entrant.error)
+        ]
 
     @property
     def is_green(self) -> bool:
         results = self.entrants[0].confirmation
-        return bool(results) and all(each.passed for each in results)
+        return bool(results) and all(result.passed for result in results)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Race:
         self._compare(entrants, criteria, Episodes(min=min(_FIRST_ROUND, episodes), max=episodes))
         entrants.sort(key=_place, reverse=True)
         best, *others = entrants
-        hopeful = [each for each in others if not (each.error or each.standing.shown)]
+        hopeful = [entrant for entrant in others if not (entrant.error or entrant.standing.shown)]
         chosen = [] if best.error else [best, *hopeful][:confirmed]
         for entrant in chosen:
             self.announce(f"gating {printable(entrant.checkpoint.name)} on fresh episodes")
@@ -109,7 +111,7 @@ class Race:
         The gate as written comes first: it may stop on a failure that a stricter one plays past.
         """
         results = self._judged(checkpoint, 1)
-        if attempts == 1 or not all(each.passed for each in results):
+        if attempts == 1 or not all(result.passed for result in results):
             return results
         return self._judged(checkpoint, attempts)
 

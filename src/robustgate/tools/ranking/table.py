@@ -94,7 +94,7 @@ def _conclusion(ranking: Ranking) -> Iterator[str]:
         yield f"Of the others, these pass the gate: {printable(', '.join(passing))}."
     if names := [printable(each.checkpoint.name) for each in ranking.equals]:
         yield f"On {episodes} episodes, these cannot be told apart from it: {', '.join(names)}."
-    if any(verdict_of(each) == _UNJUDGED for each in ranking.entrants):
+    if any(verdict_of(entrant) == _UNJUDGED for entrant in ranking.entrants):
         yield f"`{_UNJUDGED}` is neither a pass nor a failure. --confirm N gates the first N."
 
 

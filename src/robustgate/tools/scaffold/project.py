@@ -112,9 +112,9 @@ class _Dumper(yaml.SafeDumper):
 def _moved(value: object, folder: Path) -> Any:
     """With each `file.py:object` as a victim file in `folder` must name it."""
     if isinstance(value, dict):
-        return {key: _moved(each, folder) for key, each in value.items()}
+        return {key: _moved(entry, folder) for key, entry in value.items()}
     if isinstance(value, list):
-        return [_moved(each, folder) for each in value]
+        return [_moved(entry, folder) for entry in value]
     module, _, attribute = value.rpartition(":") if isinstance(value, str) else ("", "", "")
     file = module and path_from(Path.cwd(), f"{module.removesuffix('.py')}.py")
     return f"{_as_written(file, folder)}:{attribute}" if file and os.path.isfile(file) else value

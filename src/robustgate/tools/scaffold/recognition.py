@@ -40,7 +40,7 @@ def _line(keys: _Keys, what: str) -> str:
 
 
 def _expression(keys: _Keys) -> str:
-    plain = (each if isinstance(each, int) else str(each) for each in keys)
+    plain = (entry if isinstance(entry, int) else str(entry) for entry in keys)
     return "saved" + "".join(f"[{json.dumps(each)}]" for each in plain)
 
 

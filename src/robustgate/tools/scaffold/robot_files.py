@@ -62,7 +62,7 @@ def _inside(folder: Path, *patterns: str) -> list[Path]:
 def _only(found: Iterable[Path], what: str, cure: str) -> Path:
     paths = list(found)
     if len(paths) != 1:
-        listed = f" ({', '.join(map(shown, paths[:6]))})" * bool(paths)
+        listed = f" ({', '.join(map(shown, paths[:6]))})" if paths else ""
         raise GateError(f"found {len(paths) or 'no'} {what}{listed}. {cure}")
     return paths[0]
 

@@ -161,7 +161,9 @@ class Walk:
             f"average, {self.speed_error:.2f} m/s off its command, and fell in {self.falls}"
         )
         joints, layout = ", ".join(self.robot.rig.joints.names), self.robot.layout.described
-        return [told] + [_CANNOT_WALK.format(joints=joints, layout=layout)] * (not self.went_well)
+        if self.went_well:
+            return [told]
+        return [told, _CANNOT_WALK.format(joints=joints, layout=layout)]
 
     def requirements(self, is_for_release: bool) -> str:
         rig = self.robot.rig

@@ -145,6 +145,6 @@ class Sweep:
                     break
 
     def write(self) -> None:
-        episodes = (row for each in self._findings for row in each.episode_rows())
-        summary = [row for each in self._findings for row in each.summary_rows()]
+        episodes = (row for finding in self._findings for row in finding.episode_rows())
+        summary = [row for finding in self._findings for row in finding.summary_rows()]
         write_sweep(self._folder, episodes, summary)

@@ -107,7 +107,9 @@ def read_sweep(path: Path) -> dict[str, SweptVictim]:
         own = _as_we_spell_it(document, entry, "victim", at) if has_own else {}
         grid = document.validate(Grid, shared | own, overrides=at)
         for attack in grid.attacks:
-            require_units(document, attack, shared | own, ["budgets"], at * ("budgets" in own))
+            require_units(
+                document, attack, shared | own, ["budgets"], at if "budgets" in own else ()
+            )
         with blaming(document, at):
             require_applicable(own, grid.attacks)
         spec, source = victim_in(document, entry["victim"] if has_own else entry, at)

@@ -89,7 +89,8 @@ class Findings:
         """Only of finished curves, with the seeds pooled."""
         for curve in self.curves:
             rivals = [curve.adversary, curve.undefended()]
-            rivals += [curve.oblivious()] * (curve.attacker == "adaptive")
+            if curve.attacker == "adaptive":
+                rivals.append(curve.oblivious())
             needed = [each.at(budget) for each in rivals for budget in self.grid.budgets]
             if records := self._pooled([*needed, RANDOM, STILL]):
                 yield from self._points(curve, records)
