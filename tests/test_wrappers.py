@@ -270,3 +270,21 @@ def test_stable_baselines3_trains_as_the_manual_shows():
     model.learn(2048, lambda names, _: infos.extend(names["infos"]) or True)
     assert (model.policy.parameters_to_vector() != before).any()
     assert len({info["robustgate"]["draws"]["push.moment"] for info in infos}) > 20
+
+
+def test_nested_wrappers_leave_nothing_behind():
+    bare = gymnasium.make(HOPPER)
+    masses = bare.unwrapped.model.body_mass
+    expected = masses + np.array([0, 2, 0, 0, 1])
+    before, inner = masses.copy(), Threatened(bare, fault="payload", severity=2)
+    env = Threatened(inner, fault={"name": "payload", "body": "foot"}, severity=1)
+    for _ in range(3):
+        play(env, seed=0, steps=2)
+        assert masses == pytest.approx(expected)
+    env.close()
+    assert (masses == before).all()
+
+
+def test_a_reset_that_the_wrapper_cannot_see_is_refused():
+    with pytest.raises(GateError, match="put Autoreset outside"):
+        Threatened(gymnasium.wrappers.Autoreset(gymnasium.make(HOPPER)), fault="push", severity=1)

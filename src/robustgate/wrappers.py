@@ -20,7 +20,7 @@ from gymnasium import Space
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import Autoreset, TimeLimit
 
 from robustgate.checks.cases import ALIASES, expand
 from robustgate.checks.closed_loop import Attacked
@@ -73,6 +73,8 @@ class Threatened(gymnasium.Wrapper, RecordConstructorArgs):
             )
         RecordConstructorArgs.__init__(self, requirement=requirement, **keys)
         gymnasium.Wrapper.__init__(self, env)
+        if any(isinstance(layer, Autoreset) for layer in layers_of(env)):
+            raise GateError("put Autoreset outside Threatened, which must see every reset")
         view = _View(env, env.observation_space, env.action_space)
         self._row = _Row(view, _threats_of(requirement, keys))
 
@@ -85,6 +87,10 @@ class Threatened(gymnasium.Wrapper, RecordConstructorArgs):
         observation, reward, terminated, truncated, info = self.env.step(self._row.act(action))
         observation = self._row.observe(observation, has_ended=terminated or truncated)
         return observation, reward, terminated, truncated, {**info, **self._row.info()}
+
+    def close(self) -> None:
+        self._row.view.undo()
+        super().close()
 
 
 class _ThreatenedVector(VectorWrapper):
@@ -138,6 +144,11 @@ class _ThreatenedVector(VectorWrapper):
                 row.observe(observation, has_ended=has_ended)
             info = self.unwrapped._add_info(info, row.info(), index)
         return self._received(), rewards, terminated, truncated, info
+
+    def close(self, **settings: Any) -> None:
+        for row in self._rows:
+            row.view.undo()
+        super().close(**settings)
 
     def _received(self) -> Any:
         space, received = self.single_observation_space, [row.received for row in self._rows]
@@ -289,8 +300,14 @@ class _View(Simulator):
         self.observation: Any = None
         self.action: Any = None
         self.is_starting = False
-        self.undoings: list[Callable[[Any], object]] = []
-        """Each takes back one change that a fault made to the unwrapped environment."""
+        nested = [layer for layer in layers_of(env) if isinstance(layer, Threatened)]
+        self.undoings: list[Callable[[Any], object]] = (
+            nested[0]._row.view.undoings if nested else []
+        )
+        """Each takes back one change that a fault made to the unwrapped environment.
+
+        Nested wrappers share the list, since changes must be taken back from the last to the first.
+        """
 
     @cached_property
     def time_limit(self) -> int:

@@ -100,6 +100,47 @@ class History(Ensembling):
         return belief
 
 
+class FlatEnsembling(Ensembling):
+    """Its state does not have the shape of a plan."""
+
+    def initial_state(self, batch):
+        return torch.zeros(batch, LENGTH)
+
+    def observe(self, observation, state, noise):
+        return super().observe(observation, state[..., None], noise)
+
+    def advance(self, belief, action):
+        return super().advance(belief, action)[..., 0]
+
+
+class Fading(History):
+    """An ordinary recurrent policy, in which a reading lingers."""
+
+    def initial_state(self, batch):
+        return torch.zeros(batch, 1, 1)
+
+    def observe(self, observation, state, noise):
+        return 0.9 * state + observation[:, None]
+
+
+class OlderFrame:
+    def observe(self, observation, state, noise):
+        return observation[:, :1]
+
+    def act(self, belief, noise):
+        return Decision(belief)
+
+
+class RepeatedFirst(Declared):
+    def plan_actions(self, belief, noise):
+        return Decision(belief[0][:, :1].expand(-1, LENGTH, -1) + 1)
+
+
+class ShortEnsemble(FlatEnsembling):
+    def plan_actions(self, belief, noise):
+        return Decision(belief[:, :1])
+
+
 class Detached(Chunks):
     def chunk(self, observation):
         return super().chunk(observation.detach())
@@ -168,8 +209,9 @@ def test_only_planning_steps_respond(policy):
     assert responds == [[step % LENGTH == 0] * 2 for step in range(2 * LENGTH)]
 
 
-def test_a_history_is_no_plan():
-    assert controller_of(History).plan_length == 1
+@pytest.mark.parametrize("policy", [History, Fading])
+def test_a_history_is_no_plan(policy):
+    assert controller_of(policy).plan_length == 1
 
 
 @pytest.mark.parametrize("policy", [Chunks, Declared])
@@ -192,8 +234,15 @@ def test_a_frame_stack_carries_a_reading_into_the_next_plan():
     assert (result.value, result.verdict) == (pytest.approx(0.92, abs=1e-3), None)
 
 
-def test_an_ensembled_plan_is_attacked_as_a_whole():
-    controller = controller_of(Ensembling)
+def test_a_frame_that_is_only_read_later_is_attacked():
+    gate = gate_of(OlderFrame, frame_stack={"frames": 2, "padding": "repeat"})
+    result = gate.retention(attack="pgd", objective="policy", budget=0.1).measure()
+    assert (result.value, result.verdict) == (pytest.approx(0.9, abs=1e-3), None)
+
+
+@pytest.mark.parametrize("policy", [Ensembling, FlatEnsembling])
+def test_an_ensembled_plan_is_attacked_as_a_whole(policy):
+    controller = controller_of(policy)
     loss = loss_at(next(first_steps(controller)), controller, "policy", 1)
     assert loss(torch.tensor([[4.0], [0.0]])).tolist() == [4.0, 0.0]
 
@@ -209,6 +258,8 @@ def test_a_plan_without_gradients_is_still_blind():
         (Peeking, "`reads_observation` is false at step 1"),
         (FirstActionAsPlan, "the plan's steps"),
         (ShortPlan, "plays 5 actions after one reading"),
+        (ShortEnsemble, "plays 5 actions after one reading"),
+        (RepeatedFirst, "another action for step 1"),
     ],
 )
 def test_a_false_declaration_is_refused(policy, message):

@@ -20,6 +20,11 @@ from robustgate.policy.trees import differing_rows, map_tensors, tensors_of
 
 _SEEDS = (0, 1)
 _STEPS_TO_SHOW_A_PLAN, _LONGEST_PLAN = 8, 256
+_PROBES_A_ROW = 8
+_FADED = 1e-6
+"""The share of its peak, in squared change of the action, below which an effect has died away."""
+_LATER_OVER_FIRST = 10
+"""In a plain history the older readings together outweigh the newest too, but by less."""
 
 
 @torch.no_grad()
@@ -44,7 +49,8 @@ def inspect_controller(controller: Controller, environment: Environment) -> tupl
             _require_purity(controller, rows)
             _require_fresh_answers(controller, rows)
             _require_logits_for_bits(controller, rows)
-            if declared.is_recurrent and declared.has_policy and not controller.planner:
+            has_memory = declared.is_recurrent or controller.frame_stack
+            if has_memory and declared.has_policy and not controller.planner:
                 controller.plan_length = _plan_length(controller, rows)
     return rows, controller.plan_length
 
@@ -89,9 +95,9 @@ def _require_purity(controller: Controller, rows: Tensor) -> None:
 
 
 def _plan_length(controller: Controller, rows: Tensor) -> int:
-    observed = _observed_plan_length(controller, rows)
+    observed = _observed_plan_length(controller, rows) if controller.is_recurrent else 1
     if not controller.capabilities.declares_plan:
-        return observed
+        return observed if observed > 1 else _effect_length(controller, rows)
     noise = Noise.from_seeds(_SEEDS, controller.device)
     belief = controller.perceive(rows, controller.initial_memory(len(rows)), noise).belief
     decision, plan = controller.decide(belief, noise), controller.victim.plan_actions(belief, noise)
@@ -109,12 +115,69 @@ def _plan_length(controller: Controller, rows: Tensor) -> int:
             "`plan_actions` must return a robustgate.Decision with the same fields as that of "
             "`act`, each with an axis for the plan's steps after the batch"
         )
-    if (length := plan.action.shape[1]) < observed:
+    if (length := plan.action.shape[1]) == 1 == observed:
+        observed = _effect_length(controller, rows)
+    if length < observed:
         raise GateError(
             f"the victim plays {observed} actions after one reading, and `plan_actions` gives "
             f"{length}. It must give them all."
         )
+    _require_plan_is_played(controller, rows, plan)
     return length
+
+
+def _require_plan_is_played(controller: Controller, rows: Tensor, plan: Decision) -> None:
+    """Compare a declared plan with what is decided until the next reading."""
+    if not controller.capabilities.is_seedable:
+        return
+    noise = Noise.from_seeds(_SEEDS, controller.device)
+    memory = controller.step(rows, controller.initial_memory(len(rows)), noise)[1]
+    for step, planned in enumerate(_scores(plan).unbind(1)[1:], 1):
+        reading = _declared_reading(controller, memory)
+        if reading is None or reading.any():
+            return
+        redrawn = _scores(controller.step(rows, memory, noise.fork(step))[0])
+        decision, memory = controller.step(rows, memory, noise)
+        played = _scores(decision)
+        if torch.equal(played, redrawn) and not torch.allclose(played, planned, 1e-3, 1e-5):
+            raise GateError(
+                f"`plan_actions` gives another action for step {step} than `act` then plays. It "
+                "must give the actions that will be played."
+            )
+
+
+def _effect_length(controller: Controller, rows: Tensor) -> int:
+    """Return how many actions one reading moves, if it mostly moves those after the first.
+
+    This finds a plan in any layout. Its effect ends at once, as it leaves the memory, while that
+    of a recurrent network dies away.
+    """
+    if isinstance(controller.victim, WorldModel) or not controller.capabilities.is_seedable:
+        return 1
+    rows = rows.repeat(_PROBES_A_ROW, 1)
+    noise = Noise.from_seeds(range(len(rows)), controller.device).smoothed()
+    memory = controller.initial_memory(len(rows))
+    for step in range(_STEPS_TO_SHOW_A_PLAN):
+        memory = controller.step(rows, memory, noise.fork(-1 - step))[1]
+    *_, shown = controller.probes(rows, noise)
+    other_memory, effects = memory, []
+    for step in range(_LONGEST_PLAN):
+        decision, memory = controller.step(rows, memory, noise.fork(step))
+        other, other_memory = controller.step(shown, other_memory, noise.fork(step))
+        effects.append(float((_scores(other) - _scores(decision)).nan_to_num().square().sum()))
+        if 0 < effects[-1] < _FADED * max(effects):
+            return 1
+        if not differing_rows(memory, other_memory, len(rows)).any():
+            is_later = sum(effects[1:]) > _LATER_OVER_FIRST * effects[0]
+            return len(np.trim_zeros(effects, "b")) if is_later else 1
+        shown = rows
+    return 1
+
+
+def _scores(decision: Decision) -> Tensor:
+    """The part of a decision that no draw has touched, if there is one."""
+    parts = (decision.logits, decision.mean, decision.action)
+    return next(part for part in parts if part is not None).float()
 
 
 def _observed_plan_length(controller: Controller, rows: Tensor) -> int:
