@@ -43,6 +43,7 @@ from robustgate.threats.schedules import Schedule
 
 __all__ = ["Threatened"]
 
+_FOR_VERDICTS = ("min", "max", "if_no_effect")
 _INFO_KEY = "robustgate"
 _RECENT_EPISODES = 10
 _LENGTH_WITHOUT_LIMIT = 100
@@ -177,7 +178,7 @@ def _threats_of(
             f"expected a mapping such as {{'fault': 'push', 'severity': 0.5}}, not {requirement!r}"
         )
     written = {"check": "retention", **(requirement or {}), **keys}
-    written = {key: value for key, value in written.items() if key not in ("min", "max")}
+    written = {key: value for key, value in written.items() if key not in _FOR_VERDICTS}
     given = {ALIASES.get(key, key) for key in map(canonical, written)}
     if "attack" not in given or not given & {"budget", "budgets"}:
         raise GateError("name one `fault` or `corruption`, and give its `severity`")

@@ -70,7 +70,7 @@ def require_showable(thresholds: Thresholds) -> None:
         located(case.source, problem)
         for case in thresholds.cases
         if not ((env := _env_of(thresholds, case)) and env.deterministic)
-        for part in case.requirement.parts() or [case.requirement]
+        for part in case.requirement.parts() or (case.requirement,)
         if (problem := _why_never_shown(case, part, thresholds.sampling))
     )
     if text := "\n".join(dict.fromkeys(problems)):

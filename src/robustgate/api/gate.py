@@ -36,7 +36,7 @@ class Measurement:
 
     def _cases(self, *, bounded: bool, **bounds: float | None) -> list[Case]:
         data = self._settings | {key: each for key, each in bounds.items() if each is not None}
-        higher = data.pop("if_no_effect", None)
+        higher: Any = data.pop("if_no_effect", None)
         with self._gate._working():
             cases = expand(Document(data), data, bounded=bounded)
             if not higher:

@@ -120,8 +120,10 @@ class Session:
     def lend_victim(self) -> object:
         """A copy, so that nothing done to it reaches another test or the cache."""
         if isinstance(self.thresholds.victim, ChatSpec):
+            from robustgate.vlm.models.toolbox import open_chat
+
             with at(self.thresholds.victim_source):
-                return self.thresholds.victim.open(self._chosen_device())
+                return open_chat(self.thresholds.victim, self._chosen_device())
         loaded = self.runner.loaded
         with isolated(0):
             try:

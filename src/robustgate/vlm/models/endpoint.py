@@ -14,8 +14,7 @@ from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from robustgate.core.errors import GateError
 from robustgate.vlm.images import Picture, encoded
-from robustgate.vlm.models.settings import EndpointSpec
-from robustgate.vlm.scenes.judging import REFUSED
+from robustgate.vlm.models.settings import REFUSED, EndpointSpec
 
 _PASSING_FAULTS = (408, 409, 429, *range(500, 600))
 _FILTER_CODES = ("content_filter", "content_policy_violation", "ResponsibleAIPolicyViolation")

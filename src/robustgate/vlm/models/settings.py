@@ -26,6 +26,9 @@ from robustgate.core.errors import GateError, unknown
 from robustgate.core.registry import canonical
 from robustgate.formats.base import ChatSpec
 
+REFUSED = "[refused] "
+"""Begins an answer that the model or its provider declined to give."""
+
 
 def require_vlm_extra() -> None:
     if not all(map(find_spec, ("transformers", "diffusers", "requests", "safetensors"))):

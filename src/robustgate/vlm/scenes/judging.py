@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 
+from robustgate.vlm.models.settings import REFUSED
 from robustgate.vlm.scenes.lines import Line, plain
 
-CUT_OFF, REFUSED = " [cut off]", "[refused] "
+CUT_OFF = " [cut off]"
 """Added to an answer that a model did not finish, or refused, so that it is never read."""
 _OPENING = re.compile(
     r"^\W*(?:(?:in|from) th(?:is|e) (?:image|picture|photo\w*),? )?(?:answer\W+|"
