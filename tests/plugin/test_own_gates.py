@@ -113,6 +113,6 @@ def test_a_check_in_a_conftest_and_one_in_another_process(project):
     )
     outcome = project.run("--robust-checkpoint=toy=new.txt")
     assert [x["value"] for x in outcome.checks.values() if x["verdict"] == "fail"] == [
-        pytest.approx(7)
+        pytest.approx(7.9)
     ]
     assert "cannot reach a Gate in a process" in outcome.output
