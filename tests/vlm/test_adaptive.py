@@ -130,3 +130,8 @@ def test_recovery_and_gap_match_their_definitions_and_cover_the_truth():
         assert gap.value == pytest.approx(oblivious.mean() - least)
         missed += [not recovery.low < 3 / 7 < recovery.high, not gap.low < 0.3 < gap.high]
     assert missed.max() <= 5
+
+
+def test_a_gate_lends_its_chat_model(server):
+    server.answer = lambda *_, **__: "a red light"
+    assert Gate(server.victim()).victim.ask(None, "What is it?") == "a red light"
