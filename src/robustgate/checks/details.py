@@ -195,7 +195,7 @@ class EpisodeDetails(Details):
 
     def qualifier(self) -> str:
         worst = f" ({self.worst_objective})" if self.worst_objective else ""
-        return worst + " without gradients" * self.gradient_free
+        return f"{worst} without gradients" if self.gradient_free else worst
 
     def lines(self, outcome: Outcome) -> Iterator[str]:
         if values := [f"{name} {number(each.value)}" for name, each in self.objectives.items()]:

@@ -116,7 +116,7 @@ class CurveDetails(EpisodeDetails):
     def clauses(self, outcome: Outcome, value: str) -> tuple[str, str]:
         params = outcome.params
         kept = f"it kept {value} of its clean {score_name(params)}"
-        mean = ", averaged from no threat up to that one (nAUC)" * ("budgets" in params)
+        mean = ", averaged from no threat up to that one (nAUC)" if "budgets" in params else ""
         return f"{circumstance(params)}, {kept}{mean}", "it must keep {}"
 
     def lines(self, outcome: Outcome) -> Iterator[str]:

@@ -176,7 +176,11 @@ def motors_of(model: mujoco.MjModel, patterns: tuple[str, ...]) -> list[int]:
     for pattern in patterns:
         joints = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
         if not joints:
-            hint = " Patterns here are like *knee*, and no regular expressions." * (".*" in pattern)
+            hint = (
+                " Patterns here are like *knee*, and no regular expressions."
+                if ".*" in pattern
+                else ""
+            )
             raise Misfit(unknown("joint", pattern, list(filter(None, names))) + hint)
         if not (own := {motor for motor in actuators if joints.intersection(driven[motor])}):
             raise Misfit(f"no motor drives the joint {pattern}")

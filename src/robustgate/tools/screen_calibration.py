@@ -122,7 +122,7 @@ class ScreenCalibration:
 
 def _require_both_kinds(cases: Sequence[Case]) -> None:
     kinds = {case.kind for case in cases}
-    undecided = " More --episodes may decide the unclear ones." * ("unclear" in kinds)
+    undecided = " More --episodes may decide the unclear ones." if "unclear" in kinds else ""
     if "robust" not in kinds:
         raise GateError(
             "no case is clearly robust, so nothing shows what a pass looks like. Add a checkpoint "

@@ -47,11 +47,12 @@ def chart(
             values = footage.values[:steps]
             axes.plot(range(1, len(values) + 1), values, color=colour, label=name)
         for index, limit in enumerate(focus.limits):
-            axes.axhline(limit, color="black", ls="--", lw=1, label="_" * index + focus.limit_label)
+            label = None if index else focus.limit_label
+            axes.axhline(limit, color="black", ls="--", lw=1, label=label)
         for index, (start, stop) in enumerate(moments(threatened)):
-            label = "_" * bool(index) + "threat acts"
+            label = None if index else "threat acts"
             axes.axvspan(start - 1, stop, color=MOMENT, alpha=0.3, label=label)
-        name = (focus.signal or "return so far") + f"\n({focus.unit})" * bool(focus.unit)
+        name = (focus.signal or "return so far") + (f"\n({focus.unit})" if focus.unit else "")
         axes.set(xlabel="step", ylabel=name, xlim=(0, steps))
         figure.legend(loc="outside upper center", ncols=4, frameon=False, borderpad=0)
         canvas.draw()

@@ -57,7 +57,9 @@ def _entries(saved: object, keys: _Keys = ()) -> Iterator[tuple[_Keys, object]]:
 
 def _described(value: object) -> str:
     if isinstance(value, Tensor | np.ndarray):
-        kind = "numpy " * isinstance(value, np.ndarray) + str(value.dtype).removeprefix("torch.")
+        kind = ("numpy " if isinstance(value, np.ndarray) else "") + str(value.dtype).removeprefix(
+            "torch."
+        )
         return f"{kind} {list(value.shape)}"
     return "a mapping, not listed" if isinstance(value, Mapping) else reprlib.repr(value)
 
