@@ -10,7 +10,7 @@ import yaml
 from torch import nn
 
 from robustgate import Gate, GateError, Noise
-from robustgate.evaluation import runner as running
+from robustgate.evaluation import playing
 from robustgate.evaluation.blocks import bytes_an_episode, largest_block
 from robustgate.evaluation.records import Condition
 from robustgate.formats.sb3.normaliser import Normaliser
@@ -79,7 +79,7 @@ def test_a_first_convolution_keeps_its_output_and_its_gradient(kernel, stride, p
 def test_two_lanes_give_the_episodes_of_one(monkeypatch, threat):
     runner, steps = runner_of(Gate(toy(length=0), device="cpu")), []
     one = runner.watch(Condition(threat=threat), range(7))
-    monkeypatch.setattr(running, "lanes_for", lambda *_: 2)
+    monkeypatch.setattr(playing, "lanes_for", lambda *_: 2)
     two = runner.watch(Condition(threat=threat), range(7), lambda x: steps.append(x.timestep))
     assert [x.total_reward for x in two] == pytest.approx([x.total_reward for x in one], abs=1e-5)
     assert [(x.seed, x.changed_steps) for x in two] == [(x.seed, x.changed_steps) for x in one]
