@@ -278,10 +278,9 @@ def drift(observation, severity, noise):
 )
 def test_what_no_file_shows_is_caught_by_behaviour_or_by_its_name(project, env, threat):
     project.write("own.py", UNSEEN)
-    check = {"check": "cvar", "attack": "fgsm", "objective": "policy", "budget": 0.1, "min": 6}
-    project.thresholds(
-        check | threat | {"alpha": 0.5}, victim=toy() | {"env": f"../own.py:{env}"}, worst_return=0
-    )
+    check = {"check": "cvar", "alpha": 0.5, "budget": 0.1, "min": 6}
+    check |= threat or {"attack": "fgsm", "objective": "policy"}
+    project.thresholds(check, victim=toy() | {"env": f"../own.py:{env}"}, worst_return=0)
     project.write(".server", "0")
     assert project.run(GUST="0").results["verdict"] == "pass"
     project.write(".server", "0" if env == "Rare" else "3")
