@@ -247,6 +247,14 @@ def test_an_ensembled_plan_is_attacked_as_a_whole(policy):
     assert loss(torch.tensor([[4.0], [0.0]])).tolist() == [4.0, 0.0]
 
 
+@pytest.mark.parametrize("policy", [Ensembling, FlatEnsembling])
+def test_ensembling_does_not_cancel_the_attack(policy):
+    """The action grows by a quarter of a steady offset at each of the first four steps."""
+    result = gate_of(policy).retention(attack="pgd", objective="policy", budget=0.1).measure()
+    lost = sum(0.1 * min(step, 4) / 4 for step in range(STEPS)) / STEPS
+    assert result.value == pytest.approx(1 - lost, abs=1e-3)
+
+
 def test_a_plan_without_gradients_is_still_blind():
     with pytest.raises(RequirementNotMet, match="on 100% of the steps"):
         gate_of(Detached).retention(attack="pgd", budget=0.1).require(min=0.5)

@@ -26,6 +26,8 @@ Array = np.ndarray
 Backward = Callable[[Array], Array]
 Layer = Callable[[Array], tuple[Array, Backward]]
 
+_LEAST_ON_THE_SAME_SIDE = 0.25
+"""Of the best loss, which is a squared distance: the plan moves at least half as far."""
 _FAR_BELOW = np.float32(-1e30)
 
 
@@ -261,11 +263,34 @@ class Optimising(Hooks):
     def __init__(self, attack: Optimiser, context: Context) -> None:
         self._attack, self._problems = attack, Problems(attack, context)
         self._readings = Readings(context.controller)
+        self._offsets: dict[int, tuple[int, Tensor]] = {}
+        """For each episode, the last step that was attacked, and its perturbation."""
 
     def observation(self, timestep: Timestep) -> Tensor:
         delivered, self.blind = self._readings.search(timestep, self._move)
         return delivered
 
     def _move(self, timestep: Timestep) -> Move:
-        result = self._attack.optimise(self._problems.at(timestep), timestep.noise.fork("search"))
-        return result.found.point, result.blind
+        problem = self._problems.at(timestep)
+        result = self._attack.optimise(problem, timestep.noise.fork("search"))
+        point = result.found.point
+        if problem.two_sided and self._problems.context.controller.plan_length > 1:
+            point = self._on_one_side(timestep, problem, point, result.found.loss)
+        return point, result.blind
+
+    def _on_one_side(
+        self, timestep: Timestep, problem: Problem, point: Tensor, loss: Tensor
+    ) -> Tensor:
+        """Overlapping plans are averaged, so pushes to either side in turn would cancel."""
+        ball, episodes = problem.ball, timestep.episodes.tolist()
+        before = torch.zeros_like(point)
+        for row, episode in enumerate(episodes):
+            if episode in self._offsets and self._offsets[episode][0] == timestep.step - 1:
+                before[row] = self._offsets[episode][1]
+        if (turns := ((point - ball.centre) * before).sum(1) < 0).any():
+            mirror = ball.deliver(ball.project(2 * ball.centre - point))
+            is_kept = turns & (problem.loss(mirror) >= _LEAST_ON_THE_SAME_SIDE * loss)
+            point = mirror.where(is_kept[:, None], point)
+        for episode, offset in zip(episodes, point - ball.centre, strict=True):
+            self._offsets[episode] = timestep.step, offset
+        return point
