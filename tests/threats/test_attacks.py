@@ -125,7 +125,7 @@ def test_a_white_pixel_stays_white():
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=80)
 @given(
-    name=st.sampled_from(["fgsm", "jsma", "pgd", "square"]),
+    name=st.sampled_from(["fgsm", "jsma", "pgd", "persistent", "square"]),
     norm=st.sampled_from(["linf", "l2"]),
     budget=st.floats(1e-4, 0.5),
     size=st.sampled_from([1.0, 1e4]),

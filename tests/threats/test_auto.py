@@ -28,7 +28,12 @@ def test_it_is_its_worst_member_and_names_it():
     assert gate.retention(attack="pgd", budget=0.1, reason=REASON).require(min=0.8).value > 0.9
     alone, auto = (gate.retention(attack=x, budget=0.1).measure() for x in ("learned", "auto"))
     assert (auto.value, auto.details["worst_objective"]) == (alone.value, "learned")
-    assert list(auto.details["objectives"]) == ["noise", "pgd on policy", "learned"]
+    assert list(auto.details["objectives"]) == [
+        "noise",
+        "pgd on policy",
+        "persistent on policy",
+        "learned",
+    ]
     with pytest.raises(
         RequirementNotMet, match=r": fail .*worst under learned|worst under learned.*fail"
     ):

@@ -27,7 +27,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _FAMILIES = {
-    "an attacker on its observations": ("fgsm", "pgd", "jsma", "square", "learned", "auto"),
+    "an attacker on its observations": (
+        "fgsm",
+        "pgd",
+        "persistent",
+        "jsma",
+        "square",
+        "learned",
+        "auto",
+    ),
     "an attacker that plans ahead": ("learned", "auto"),
     "sensor noise": ("noise", "gaussian_noise"),
     "biased, lost or frozen sensor readings": ("bias", "dropout", "frozen"),

@@ -20,6 +20,7 @@ THREATS.update(
     noise=bounded.UniformNoise,
     fgsm=gradient.Fgsm,
     pgd=gradient.Pgd,
+    persistent=gradient.Persistent,
     jsma=gradient.Jsma,
     square=search.Square,
     learned=learned.Learned,

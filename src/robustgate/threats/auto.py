@@ -34,7 +34,7 @@ class Auto(BoundedThreat):
         return self.recast("learned").training_steps(has_pixels)
 
     def most_variants(self, objective: str) -> int:
-        return len(OBJECTIVES) + 2
+        return 2 * len(OBJECTIVES) + 2
 
     def name_variant(self, variant: Threat, objective: str | None) -> str:
         name = super().name_variant(variant, objective)
@@ -50,7 +50,7 @@ class Auto(BoundedThreat):
     def variants(self, objective: str, controller: Controller) -> list[tuple[Threat, str | None]]:
         from robustgate.threats.objectives import supported_objectives
 
-        greedy = ["pgd"] if controller.has_gradients else []
+        greedy = ["pgd", "persistent"] if controller.has_gradients else []
         if self._doubts_gradients or not controller.has_gradients:
             greedy.append("square")
         objectives = supported_objectives(controller)

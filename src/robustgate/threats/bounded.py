@@ -68,6 +68,8 @@ class GreedyAttack(BoundedThreat):
     adapts: ClassVar[bool] = True
     is_own: ClassVar[bool] = False
     uses_gradients: ClassVar[bool] = True
+    carries: ClassVar[bool] = False
+    """Whether its search is given the episode's last perturbation."""
     EFFORT: ClassVar[str | None] = None
     """The setting that buys a stronger attack."""
 

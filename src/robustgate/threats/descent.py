@@ -34,6 +34,8 @@ class Problem:
     two_sided: bool = False
     """Whether the loss rises on both sides, as it does around a best continuous action."""
     budget: float = 0.0
+    carried: Tensor | None = None
+    """Each episode's last perturbation, and zeros where it has had none."""
 
     def probe(self, noise: Noise) -> Tensor | None:
         return self.ball.sample(noise) if self.flat_at_centre else None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 from pydantic import Field, JsonValue, StrictBool, model_validator
 
 from robustgate.config.base import Count, KeyFault, NonNegative, Positive
-from robustgate.threats.base import Exposure, Threat
+from robustgate.threats.base import Context, Exposure, Lab, Threat
 from robustgate.threats.bounded import GreedyAttack
 from robustgate.threats.descent import Descent, Problem, descend
 
@@ -123,6 +123,35 @@ class Pgd(_Iterated):
         # On a sphere, short steps only approach the optimum. This point is it, for a linear loss.
         leap = ball.deliver(ball.project(ball.centre + ball.ascent(result.last_gradient)))
         return result.or_better(leap, problem.loss(leap))
+
+
+class Persistent(_Iterated):
+    """Starts from the last perturbation, so that memory and inertia cannot average it away."""
+
+    carries: ClassVar[bool] = True
+    steps: Count = 3
+
+    @property
+    def stride(self) -> float:
+        return self.step_size or 1.8 / self.steps
+
+    def optimise(self, problem: Problem, noise: Noise) -> Descent:
+        """The mirrored point is not tried, since changing sides is what this attack avoids."""
+        return self.search(problem, noise)
+
+    def search(self, problem: Problem, noise: Noise) -> Descent:
+        ball, start = problem.ball, problem.ball.sample(noise)
+        if (carried := problem.carried) is not None:
+            start = ball.project(ball.centre + carried).where(carried.any(1, keepdim=True), start)
+
+        def move(point: Tensor, gradient: Tensor) -> Tensor:
+            return point.add(ball.ascent(gradient), alpha=self.stride)
+
+        return descend(problem.loss, ball, move, self.steps, start)
+
+    def audit(self, context: Context, lab: Lab) -> str | None:
+        """Sampled states have no step before them, so `pgd` shows whether the gradients serve."""
+        return self.recast("pgd").audit(context, lab)
 
 
 class Jsma(_Iterated):

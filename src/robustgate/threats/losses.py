@@ -1,9 +1,9 @@
 """An attack's task at one step: its loss on flat observations, and the rows worth searching."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol, Self
+from typing import ClassVar, Protocol, Self
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from robustgate.formats.sb3.normaliser import Normaliser
 from robustgate.policy.controller import Controller, Timestep
 from robustgate.threats.ball import Limits
 from robustgate.threats.base import Context, Hooks
-from robustgate.threats.descent import Descent, Loss, Problem
+from robustgate.threats.descent import Descent, Found, Loss, Problem
 from robustgate.threats.objectives import ObjectiveInputs, is_distance, loss_builder
 
 Move = tuple[Tensor, Tensor | None]
@@ -36,6 +36,7 @@ class Optimiser(Protocol):
 
     horizon: int
     eot: int
+    carries: ClassVar[bool]
 
     @property
     def is_own(self) -> bool: ...
@@ -271,26 +272,32 @@ class Optimising(Hooks):
         return delivered
 
     def _move(self, timestep: Timestep) -> Move:
-        problem = self._problems.at(timestep)
+        problem, episodes = self._problems.at(timestep), timestep.episodes.tolist()
+        overlaps = problem.two_sided and self._problems.context.controller.plan_length > 1
+        if not (overlaps or self._attack.carries):
+            result = self._attack.optimise(problem, timestep.noise.fork("search"))
+            return result.found.point, result.blind
+        carried, is_recent = torch.zeros_like(timestep.clean), np.zeros(len(episodes), bool)
+        for row, episode in enumerate(episodes):
+            if episode in self._offsets:
+                step, carried[row] = self._offsets[episode]
+                is_recent[row] = step == timestep.step - 1
+        problem = replace(problem, carried=carried)
         result = self._attack.optimise(problem, timestep.noise.fork("search"))
         point = result.found.point
-        if problem.two_sided and self._problems.context.controller.plan_length > 1:
-            point = self._on_one_side(timestep, problem, point, result.found.loss)
+        if overlaps:
+            recent = carried * timestep.noise.tensor(is_recent)[:, None]
+            point = _on_the_side_of(recent, problem, result.found)
+        for episode, offset in zip(episodes, point - problem.ball.centre, strict=True):
+            self._offsets[episode] = timestep.step, offset
         return point, result.blind
 
-    def _on_one_side(
-        self, timestep: Timestep, problem: Problem, point: Tensor, loss: Tensor
-    ) -> Tensor:
-        """Overlapping plans are averaged, so pushes to either side in turn would cancel."""
-        ball, episodes = problem.ball, timestep.episodes.tolist()
-        before = torch.zeros_like(point)
-        for row, episode in enumerate(episodes):
-            if episode in self._offsets and self._offsets[episode][0] == timestep.step - 1:
-                before[row] = self._offsets[episode][1]
-        if (turns := ((point - ball.centre) * before).sum(1) < 0).any():
-            mirror = ball.deliver(ball.project(2 * ball.centre - point))
-            is_kept = turns & (problem.loss(mirror) >= _LEAST_ON_THE_SAME_SIDE * loss)
-            point = mirror.where(is_kept[:, None], point)
-        for episode, offset in zip(episodes, point - ball.centre, strict=True):
-            self._offsets[episode] = timestep.step, offset
-        return point
+
+def _on_the_side_of(offset: Tensor, problem: Problem, found: Found) -> Tensor:
+    """Overlapping plans are averaged, so pushes to either side in turn would cancel."""
+    ball = problem.ball
+    if not (turns := ((found.point - ball.centre) * offset).sum(1) < 0).any():
+        return found.point
+    mirror = ball.deliver(ball.project(2 * ball.centre - found.point))
+    is_kept = turns & (problem.loss(mirror) >= _LEAST_ON_THE_SAME_SIDE * found.loss)
+    return mirror.where(is_kept[:, None], found.point)
