@@ -1,12 +1,14 @@
 """Checkpoints in each of TD-MPC2's key layouts, against the same networks in plain torch."""
 
-from itertools import pairwise
+from itertools import combinations, pairwise
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from robustgate import Gate, GateError, Noise
+from robustgate.formats import tdmpc2
 from tests.inside import session_of
 
 LATENT, WIDTH, BINS, CRITICS = 16, 12, 101, 3
@@ -112,6 +114,69 @@ def test_every_layout_gives_the_networks_outputs(layout, tmp_path):
         (victim.q(belief, action), sum(scalar(critic(joined)) for critic in critics) / CRITICS),
     ]:
         assert torch.allclose(ours, theirs, atol=1e-5)
+
+
+def test_mish_is_torchs_own_over_the_whole_range():
+    values = torch.cat([torch.linspace(-120, 120, 4801), torch.tensor([-1e30, 1e30])])
+    exact = nn.functional.mish(values.double()).float()
+    assert torch.allclose(tdmpc2.mish(values), exact, rtol=3e-7, atol=2e-6)
+    (slopes,) = torch.autograd.grad(tdmpc2.mish(values.requires_grad_()).sum(), values)
+    assert slopes.isfinite().all()
+
+
+@torch.no_grad()
+def test_a_plan_is_valued_by_two_drawn_critics_at_a_drawn_action(tmp_path, monkeypatch):
+    parts, critics = build()
+    victim = gate(state_dict(parts, critics, "tensordict"), tmp_path).victim
+    episodes, samples = 60, 5
+    monkeypatch.setattr(tdmpc2, "_CHUNK_ON_CPU", 7 * samples * WIDTH)
+    noise, plans = Noise.from_seeds(range(episodes)), torch.rand(episodes, samples, 3, 6) * 2 - 1
+    belief = victim.observe(torch.randn(episodes, 24), None, noise)
+    scores = victim.score_plans(belief, plans, noise)
+
+    latent, rewards = belief.latent.repeat_interleave(samples, 0), 0
+    for step in range(3):
+        joined = torch.cat([latent, plans[:, :, step].flatten(0, 1)], 1)
+        rewards += 0.99**step * scalar(parts["_reward"](joined))
+        latent = simplex(parts["_dynamics"](joined))
+    mean, spread = parts["_pi"](latent).chunk(2, 1)
+    draws = noise.fork("action").normal(samples, 6).flatten(0, 1)
+    action = (mean + draws * (6 * spread.tanh() - 4).exp()).tanh()
+    values = [scalar(critic(torch.cat([latent, action], 1))) for critic in critics]
+    by_pair = torch.stack([rewards + 0.99**3 * (a + b) / 2 for a, b in combinations(values, 2)])
+    matches = by_pair.view(-1, episodes, samples).isclose(scores, atol=1e-4).all(2)
+    assert (matches.sum(0) == 1).all()
+    assert matches.sum(1).min() >= 10  # each of the three pairs is drawn about 20 times
+
+    rows = np.array([41, 3])
+    alone = victim.score_plans(tdmpc2.Belief(belief.latent[rows]), plans[rows], noise.rows(rows))
+    assert torch.allclose(alone, scores[rows], atol=1e-5)
+
+
+def test_plans_are_scored_on_the_models_device(tmp_path):
+    victim = gate(state_dict(*build(), "tensordict"), tmp_path).victim.to("meta")
+    noise, plans = Noise.from_seeds([0, 1], "meta"), torch.zeros(2, 5, 3, 6, device="meta")
+    belief = victim.observe(torch.zeros(2, 24, device="meta"), None, noise)
+    scores = victim.score_plans(belief, plans, noise)
+    assert (scores.device.type, scores.shape) == ("meta", (2, 5))
+
+
+def test_a_trained_agent_gives_its_authors_outputs(external):
+    folder = external / "tdmpc2"
+    trace = {name: torch.tensor(x).float() for name, x in np.load(folder / "trace.npz").items()}
+    spec = {"format": "tdmpc2", "checkpoint": folder / "cartpole-swingup.pt", "planner": SMALL}
+    victim = Gate(spec | {"env": "dmc/cartpole-swingup"}, device="cpu").victim
+    noise = Noise.from_seeds(range(len(trace["action"])))
+    belief = victim.observe(trace["observation"], None, noise)
+    after = victim.predict(belief, trace["action"], noise)
+    for ours, theirs in [
+        (belief.latent, trace["latent"]),
+        (after.latent, trace["next_latent"]),
+        (victim.reward(after), trace["reward"].flatten()),
+        (victim.q(belief, trace["action"]), trace["q"].mean(1).flatten()),
+        (victim.act(belief, noise).action, trace["prior_action"]),
+    ]:
+        assert torch.allclose(ours, theirs, atol=1e-4)
 
 
 def test_the_image_encoder_takes_a_stack_of_three_frames(tmp_path):

@@ -3,6 +3,7 @@
 Its networks follow from the order and shapes of the weights, which all key layouts share.
 """
 
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -21,12 +22,15 @@ from robustgate.formats.dreamer import symexp
 from robustgate.formats.weights import Weights, load_tensors, require_understood
 from robustgate.policy.action_units import ActionUnits
 from robustgate.policy.protocol import Decision, Observation
-from robustgate.policy.trees import tensors_of
+from robustgate.policy.trees import map_tensors, tensors_of
 
 _SIMPLEX, _VALUE_RANGE = 8, 10.0
 _STRIDES = (2, 2, 2, 1)
 _SHIFT = 3
 _LOG_STD_RANGE = (-10.0, 2.0)
+_CRITICS_DRAWN = 2
+_CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**18, 2**24
+"""The most numbers in a hidden layer while planning. On a CPU they should stay in its cache."""
 _UNSUPPORTED = {"_task_emb.": "multi-task", "_termination.": "episodic"}
 
 
@@ -50,6 +54,30 @@ def simplicial(features: Tensor) -> Tensor:
     return features.unflatten(-1, (-1, _SIMPLEX)).softmax(-1).flatten(-2)
 
 
+def mish(features: Tensor) -> Tensor:
+    """x tanh(softplus(x)), as x - 2x / (1 + (1 + exp(x))^2).
+
+    On a CPU torch's own kernel takes seven times as long, which is more than a small layer's
+    matrix product. It still serves gradients, for which this form would overflow.
+    """
+    if features.requires_grad or not features.is_cpu:
+        return functional.mish(features)
+    divisor = (features * math.log2(math.e)).exp2_().add_(1)
+    torch.addcmul(features.new_ones(()), divisor, divisor, out=divisor)
+    return torch.addcdiv(features, features, divisor, value=-2, out=divisor)
+
+
+def _linear(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return (features @ weight.mT).add_(bias.unsqueeze(-2))
+
+
+def _normed(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if weight.ndim == 1:
+        return functional.layer_norm(features, bias.shape, weight, bias)
+    normed = functional.layer_norm(features, bias.shape[-1:])
+    return torch.addcmul(bias.unsqueeze(-2), normed, weight.unsqueeze(-2))
+
+
 class Network(nn.Module):
     """Linear, LayerNorm and Mish in turn. The weights of an ensemble have one more axis."""
 
@@ -64,13 +92,23 @@ class Network(nn.Module):
         self.inputs, self.outputs = pairs[0][0].shape[-1], pairs[-1][1].shape[-1]
         self.gives_latent = gives_latent
 
-    def forward(self, features: Tensor) -> Tensor:
-        for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            if index % 2 == 0:
-                features = (functional.mish(features) if index else features) @ weight.mT
-            else:
-                features = functional.layer_norm(features, bias.shape[-1:]) * weight.unsqueeze(-2)
-            features = features + bias.unsqueeze(-2)
+    def forward(
+        self, features: Tensor, shared: Tensor | None = None, members: Tensor | None = None
+    ) -> Tensor:
+        """`shared` has the first inputs once for each group of rows, and `features` the rest.
+
+        `members` picks a member of the ensemble for each group of rows.
+        """
+        layers = list(zip(self.weights, self.biases, strict=True))
+        if members is not None:
+            layers = map_tensors(lambda tensor: tensor.index_select(0, members), layers)
+        (weight, bias), *later = layers
+        if shared is not None:
+            size = shared.shape[-1]
+            weight, bias = weight[:, size:], functional.linear(shared, weight[:, :size], bias)
+        features = _linear(features, weight, bias)
+        for index, layer in enumerate(later):
+            features = _linear(mish(features), *layer) if index % 2 else _normed(features, *layer)
         return simplicial(features) if self.gives_latent else features
 
 
@@ -144,10 +182,13 @@ class TdMpc2(nn.Module):
     def reward(self, belief: Belief) -> Tensor:
         return two_hot_mean(self.reward_head(belief.origin))
 
-    def explore(self, belief: Belief, draws: Tensor | float) -> Tensor:
-        mean, spread = self.policy(belief.latent).chunk(2, 1)
+    def _prior_action(self, latent: Tensor, draws: Tensor | float) -> Tensor:
+        mean, spread = self.policy(latent).chunk(2, -1)
         log_std = self.log_std_min + self.log_std_span * (spread.tanh() + 1) / 2
-        return self.units.to_environment((mean + draws * log_std.exp()).tanh())
+        return (mean + draws * log_std.exp()).tanh()
+
+    def explore(self, belief: Belief, draws: Tensor | float) -> Tensor:
+        return self.units.to_environment(self._prior_action(belief.latent, draws))
 
     def act(self, belief: Belief, noise: Noise) -> Decision:
         return Decision(self.explore(belief, 0.0))
@@ -157,6 +198,31 @@ class TdMpc2(nn.Module):
 
     def value(self, belief: Belief) -> Tensor:
         return self.q(belief, self.explore(belief, 0.0))
+
+    def score_plans(self, belief: Belief, plans: Tensor, noise: Noise) -> Tensor:
+        """Return the discounted rewards of each plan, plus a value drawn as the original does.
+
+        That is the mean of two critics, which an episode draws for all its plans, at an action that
+        each plan draws from the prior.
+        """
+        _, samples, _, size = plans.shape
+        draws = noise.fork("action").normal(samples, size)
+        order = noise.fork("critics").uniform(len(self.critics.biases[0])).argsort(stable=True)
+        most = _CHUNK_ON_CPU if plans.is_cpu else _CHUNK_ON_GPU
+        episodes = max(1, most // (samples * len(self.dynamics.biases[0])))
+        parts = (belief.latent, plans, draws, order[:, :_CRITICS_DRAWN])
+        chunks = zip(*(part.split(episodes) for part in parts), strict=True)
+        return torch.cat([self._scores(*chunk) for chunk in chunks])
+
+    def _scores(self, latent: Tensor, plans: Tensor, draws: Tensor, critics: Tensor) -> Tensor:
+        total = plans.new_zeros(plans.shape[:2])
+        for step, action in enumerate(plans.unbind(2)):
+            given = (torch.cat([latent, action], 2),) if step else (action.contiguous(), latent)
+            total.add_(two_hot_mean(self.reward_head(*given)), alpha=self.discount**step)
+            latent = self.dynamics(*given)
+        last = torch.cat([latent, self._prior_action(latent, draws)], 2)
+        values = [two_hot_mean(self.critics(last, members=drawn)) for drawn in critics.unbind(1)]
+        return total + self.discount ** plans.shape[2] * torch.stack(values).mean(0)
 
 
 def read_weights(checkpoint: Path) -> Weights:

@@ -1,5 +1,6 @@
 """CEM and MPPI over a world model, for a whole batch of episodes at once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from robustgate.config.planner import PlannerSpec
 from robustgate.core.errors import GateError
 from robustgate.core.noise import Noise
 from robustgate.policy.action_units import ActionUnits
+from robustgate.policy.protocol import ScoresPlans
 from robustgate.policy.trees import take_rows
 
 
@@ -35,14 +37,18 @@ class Planner:
             mean[:, :-1] = last_mean[:, 1:]
         std = torch.full_like(mean, spec.std)
         suggested = self._suggestions(belief, noise.fork("policy"))
-        copies = _copies(belief, noise.fork("imagine"), spec.samples)
+        score = self._scorer(belief, noise.fork("imagine"))
         for iteration in range(spec.iterations):
             draws = noise.fork(iteration).normal(
                 spec.samples - spec.policy_samples, *mean.shape[1:]
             )
             sampled = (mean[:, None] + std[:, None] * draws).clamp(-1, 1)
             candidates = torch.cat([*suggested, sampled], 1)
-            scores, best = self._scores(*copies, candidates).topk(spec.elites, dim=1)
+            scores = score(candidates, iteration)
+            # The best of NaN scores would be a valid action.
+            if not torch.isfinite(scores).all():
+                raise GateError("the victim gave NaN or infinity while planning")
+            scores, best = scores.topk(spec.elites, dim=1)
             elites = candidates.take_along_dim(best[:, :, None, None], 1)
             weights = (scores * spec.temperature * (spec.name == "mppi")).softmax(1)
             mean = _weighted(weights, elites)
@@ -51,6 +57,14 @@ class Planner:
         if spec.name == "cem":
             return Plan(mean, mean)
         return Plan(_weighted(noise.fork("pick").one_hot(weights), elites), mean)
+
+    def _scorer(self, belief: Any, noise: Noise) -> Callable[[Tensor, int], Tensor]:
+        """Return the function from a round's candidates and its number to their scores."""
+        if isinstance(self.model, ScoresPlans):
+            score_plans = self.model.score_plans
+            return lambda candidates, number: score_plans(belief, candidates, noise.fork(number))
+        copies = _copies(belief, noise, self.spec.samples)
+        return lambda candidates, _: self._scores(*copies, candidates)
 
     def _scores(self, belief: Any, noise: Noise, candidates: Tensor) -> Tensor:
         """Minus the cost of the last imagined belief, or the discounted rewards and last value."""
@@ -63,11 +77,7 @@ class Planner:
             total = -model.cost(belief)
         elif hasattr(model, "value"):
             total = total + weight * model.value(belief)
-        scores = torch.as_tensor(total).reshape(candidates.shape[:2])
-        # The best of NaN scores would be a valid action.
-        if not torch.isfinite(scores).all():
-            raise GateError("the victim gave NaN or infinity while planning")
-        return scores
+        return torch.as_tensor(total).reshape(candidates.shape[:2])
 
     def _suggestions(self, belief: Any, noise: Noise) -> list[Tensor]:
         """Action sequences from the model's policy prior, which join every round's samples."""
@@ -82,8 +92,9 @@ class Planner:
                 action = model.explore(belief, draws.flatten(0, 1))
             else:
                 action = model.act(belief, streams.fork(step)).action
-            belief = model.predict(belief, action, streams.fork(step))
             steps.append(self.units.to_model(action))
+            if len(steps) < self.spec.horizon:
+                belief = model.predict(belief, action, streams.fork(step))
         return [torch.stack(steps, 1).unflatten(0, (-1, count))]
 
 

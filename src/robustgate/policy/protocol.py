@@ -106,6 +106,14 @@ class HasReward(Protocol):
         """The reward for the step that led to this belief."""
 
 
+@runtime_checkable
+class ScoresPlans(Protocol):
+    """A world model that values a planner's candidates itself, in place of being rolled out."""
+
+    def score_plans(self, belief: Any, plans: Tensor, noise: Noise) -> Tensor:
+        """Return (episode, plan) scores for (episode, plan, step, action) actions in [-1, 1]."""
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """What a victim declares about its step, by the methods and attributes that it has."""
