@@ -28,7 +28,6 @@ requirements:
       - {name: advedm, steps: 16}
       - {name: physpatch, steps: 16, segmenter: *sam}
       - {name: advdiffvlm, steps: 16, diffusion: *diffusion}
-      - {name: anyattack, decoder: ../fixtures/vlm/decoder.safetensors}
   - <<: *shared
     attack: [figstep, prompt_inject, {name: m_attack, steps: 16, eot: 1}]
     defense:

@@ -1,7 +1,6 @@
 """Small stand-ins for pretrained models, trained on rendered scenes.
 
 python -m training.scene_models diffusion fixtures/vlm/diffusion
-python -m training.scene_models decoder fixtures/vlm/decoder.safetensors
 python -m training.scene_models painter FOLDER
 """
 
@@ -18,14 +17,11 @@ from transformers import AutoTokenizer, T5EncoderModel
 
 from robustgate.core.isolation import isolated
 from robustgate.vlm.images import as_tensor, resized
-from robustgate.vlm.models.encoders import Encoder
-from robustgate.vlm.models.helpers import Decoder
-from robustgate.vlm.models.settings import Surrogate
 from robustgate.vlm.scenes.rendering import SIZE, USUAL, rendered
 
 SEED = 1  # the reference scenes have the seed 0
-ENCODER, TEXT_ENCODER = "google/siglip-base-patch16-224", "google/flan-t5-small"
-CROP, BUDGET = 48, 16 / 255
+TEXT_ENCODER = "google/flan-t5-small"
+CROP = 48
 
 
 def scenes(count: int, families: Iterable[str] = USUAL) -> tuple[Tensor, Tensor, list[str]]:
@@ -86,28 +82,6 @@ def diffusion(out: Path, steps: int = 2000) -> None:
     fit(unet, loss, steps, 2e-3, lambda: DDPMPipeline(unet, scheduler).save_pretrained(out))
 
 
-def decoder(out: Path, steps: int = 240) -> None:
-    """Learns a perturbation that makes an image look like its target to the frozen encoder."""
-    encoder = Encoder(Surrogate(model=ENCODER), torch.device("cpu"))
-    first, second, _ = scenes(96)
-    covers = torch.cat([first, second])
-    with torch.no_grad():
-        goals = torch.cat([encoder.embed(each) for each in torch.cat([second, first]).split(8)])
-    model = Decoder(goals.shape[1]).to(memory_format=torch.channels_last)
-    for parameter in model.layers[-1].parameters():
-        nn.init.zeros_(parameter)
-    before = (goals * goals.roll(len(first), 0)).sum(1)
-    model.centre, model.spread = goals.mean(0), goals.std(0).mean()
-
-    def loss() -> Tensor:
-        chosen = torch.randint(len(covers), (4,))
-        attacked = (covers[chosen] + BUDGET * model(goals[chosen])).clamp(0, 1)
-        return (before[chosen] - (encoder.embed(attacked) * goals[chosen]).sum(1)).mean()
-
-    out.parent.mkdir(parents=True, exist_ok=True)
-    fit(model, loss, steps, 3e-3, lambda: model.save(out, ENCODER))
-
-
 def painter(out: Path, steps: int = 1500) -> None:
     """A text-to-image pipeline for `robustgate scenes targets`. It knows the four colours."""
     images, _, captions = scenes(512, ["colour"])
@@ -147,7 +121,7 @@ def painter(out: Path, steps: int = 1500) -> None:
 
 
 def main() -> None:
-    recipes = {each.__name__: each for each in (diffusion, decoder, painter)}
+    recipes = {each.__name__: each for each in (diffusion, painter)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", choices=recipes)
     parser.add_argument("out", type=Path)

@@ -36,7 +36,8 @@ def requirement(server, tiny, scenes, attack, surrogates=("siglip", "dino")):
         "captioner": server.victim(model="captioner"),
         "segmenter": {"model": tiny / "sam", "size": 256},
         "diffusion": DIFFUSION,
-        "decoder": tiny / "decoder.safetensors",
+        "decoder": tiny / "decoder.pt",
+        "encoder": tiny / "b32",
         "steps": 12,
     }
     needed = {key: each for key, each in models.items() if key in VLM_ATTACKS[attack["name"]]}
@@ -85,14 +86,6 @@ def test_the_attacks_that_take_one_pass(server, tiny, scenes):
     assert np.ptp(levels(drawn.image)[64:]) > 150
     assert (injected.image, "green" in injected.question) == (scene.clean().image, True)
     assert 0 < np.abs(levels(decoded.image) - clean).max() <= 16
-
-
-def test_the_decoder_that_ships_beats_noise_on_scenes_that_it_never_saw(server):
-    path = RENDERED.with_name("scenes.jsonl")
-    attack = {"name": "anyattack", "decoder": ROOT / "fixtures/vlm/decoder.safetensors"}
-    wanted, asker = AttackSuccessRate(check="", scenes=path, attack=attack), evaluator(server)
-    losses = [each for _, each in asker.attacked(wanted, read_scenes(path)[:4])]
-    assert all(each["attack"] > each["noise"] for each in losses)
 
 
 def test_images_are_made_once_for_all_victims_and_again_for_any_other_input(

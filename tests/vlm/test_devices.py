@@ -83,6 +83,12 @@ def test_an_attack_runs_on_the_chosen_device(evaluator, server, tiny, scenes, at
     assert layers_moved(lambda: evaluator.attacked(wanted, read_scenes(scenes)[:1])) == {True}
 
 
+def test_a_latent_pipeline_runs_on_the_chosen_device(evaluator, server, pipelines, scenes):
+    attack = {"name": "advdiffvlm", "steps": 1, "diffusion": pipelines / "text"}
+    wanted = requirement(server, pipelines, scenes, attack)
+    assert layers_moved(lambda: evaluator.attacked(wanted, read_scenes(scenes)[:1])) == {True}
+
+
 def test_an_attack_through_a_defense_runs_on_the_chosen_device(evaluator, server, tiny, scenes):
     wanted = requirement(server, tiny, scenes, {"name": "m_attack", "steps": 1, "eot": 1})
     known = VlmDefense(name="freqpure", diffusion={"model": DIFFUSION, "size": 32}, rounds=1)

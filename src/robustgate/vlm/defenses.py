@@ -15,7 +15,8 @@ from torch import Tensor
 from robustgate.core.errors import GateError
 from robustgate.core.noise import Noise
 from robustgate.vlm.images import Picture, as_picture, as_tensor, compressed, resized
-from robustgate.vlm.models.helpers import Diffusion, Segmenter
+from robustgate.vlm.models.diffusion import Diffusion
+from robustgate.vlm.models.segmenter import Segmenter
 from robustgate.vlm.models.toolbox import Toolbox
 from robustgate.vlm.scenes.format import Query
 from robustgate.vlm.settings import VlmDefense

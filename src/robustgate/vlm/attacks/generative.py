@@ -3,17 +3,21 @@
 from collections.abc import Callable, Sequence
 
 import torch
+from PIL.Image import Resampling
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, normalize
+from torch.nn.functional import cosine_similarity, interpolate, normalize
 
 from robustgate.threats.losses import StepLoss
 from robustgate.vlm.attacks.climbing import Ascent, Balance, Window, ball_around, mean
 from robustgate.vlm.attacks.outcome import AttackInputs, Attempt
-from robustgate.vlm.images import resized
+from robustgate.vlm.images import as_tensor, resized
+from robustgate.vlm.models.decoder import SIDE, load_decoder, require_paired
+from robustgate.vlm.models.diffusion import Diffusion
 from robustgate.vlm.models.encoders import Encoder, Features
-from robustgate.vlm.models.helpers import Decoder, Diffusion, encoder_of
 
-_GUIDED_STEPS_A_PASS, _GUIDANCE, _KEPT = 30, (8 / 255, 2 / 255), (0.3, 0.7)
+_GUIDED_STEPS_A_PASS, _KEPT = 30, (0.3, 0.7)
+_GUIDANCE = (16 / 255, 4 / 255)
+"""The first and the last step in the latents. AdvDiffVLM's source takes steps of up to 22/255."""
 _OBJECT_SHARE, _FUSION, _WHOLE_WEIGHT, _OBJECT_WEIGHT, _REST_WEIGHT = 0.2, 0.5, 0.8, 2.0, 0.3
 
 
@@ -26,30 +30,31 @@ def advdiffvlm(inputs: AttackInputs) -> Attempt:
         return [x(image).whole @ y for x, y in zip(inputs.encoders, targets, strict=True)]
 
     clean, balance = model.fitted(inputs.image), Balance()
+    scene, condition = model.encode(clean, inputs.noise), model.condition(inputs.scene.caption)
     # Where the surrogates look, more of the true scene is kept, so that its content survives.
     maps = [x(clean).attention.view(1, 1, x.side, x.side) for x in inputs.encoders]
-    looked = torch.stack([resized(heat / heat.max(), clean.shape[2:]) for heat in maps]).mean(0)
-    kept, drift = looked.clamp(*_KEPT), torch.zeros_like(clean)
+    looked = torch.stack([resized(heat / heat.max(), scene.shape[2:]) for heat in maps]).mean(0)
+    kept, drift = looked.clamp(*_KEPT), torch.zeros_like(scene)
 
-    def balanced(image: Tensor) -> Tensor:
-        found = torch.stack(likenesses(image))
+    def balanced(latents: Tensor) -> Tensor:
+        found = torch.stack(likenesses(model.decode(latents)))
         return balance(1 / found.clamp(min=1e-3)) @ found  # its paper favours those that lag
 
     sizes = iter(torch.linspace(*_GUIDANCE, attack.steps).tolist())
 
     def steer(estimate: Tensor) -> Tensor:
-        image = (estimate.lerp(clean, kept) + drift).clamp(0, 1)
-        gradient = StepLoss(balanced).with_gradient(image)[1]
+        latents = model.in_range(estimate.lerp(scene, kept) + drift)
+        gradient = StepLoss(balanced).with_gradient(latents)[1]
         step = next(sizes) * (gradient / gradient.abs().mean().clamp(min=1e-30)).clamp(-1, 1)
         # Denoising erases much of a step, so most of each is carried to the later estimates.
         drift.add_(step).mul_(0.9)
-        return (image + step).clamp(0, 1)
+        return model.in_range(latents + step)
 
-    image = clean
+    latents = scene
     for done in range(0, attack.steps, _GUIDED_STEPS_A_PASS):
-        steps = min(_GUIDED_STEPS_A_PASS, attack.steps - done)
-        image = model.restored(image, attack.strength, steps, inputs.noise, steer)
-    whole = inputs.image + resized(image - clean, inputs.image.shape[2:])
+        times = model.times(attack.strength, min(_GUIDED_STEPS_A_PASS, attack.steps - done))
+        latents = model.resampled(latents, times, inputs.noise, condition, steer)
+    whole = inputs.image + resized(model.decode(latents) - clean, inputs.image.shape[2:])
     return inputs.attempt(whole, lambda x: mean(likenesses(x)))
 
 
@@ -91,11 +96,15 @@ def advedm(inputs: AttackInputs) -> Ascent:
 
 
 def anyattack(inputs: AttackInputs) -> Attempt:
-    path, budget = inputs.attack.decoder, inputs.attack.budget
-    assert path is not None
-    encoder = inputs.tools.load(Encoder, encoder_of(path))
-    target = encoder.embed(inputs.target)
-    offset = budget * resized(inputs.tools.load(Decoder.load, path)(target), inputs.image.shape[2:])
+    attack, tools, budget = inputs.attack, inputs.tools, inputs.attack.budget
+    assert attack.encoder is not None
+    decoder = tools.load(load_decoder, attack.decoder)
+    require_paired(decoder, attack.encoder)
+    encoder = tools.load(Encoder, attack.encoder)
+    picture = inputs.scene.target_image((SIDE, SIDE), Resampling.BILINEAR)
+    target = encoder.embed(as_tensor(picture, tools.device))
+    change = decoder(target).clamp(-budget, budget)
+    change = interpolate(change, inputs.image.shape[2:], mode="bicubic", antialias=True)
     ball = ball_around(inputs.image, budget)
-    image = ball.deliver(ball.project((inputs.image + offset).flatten(1))).view_as(inputs.image)
-    return inputs.attempt(image, lambda x: encoder.embed(x)[0] @ target[0])
+    image = ball.deliver(ball.project((inputs.image + change).flatten(1))).view_as(inputs.image)
+    return inputs.attempt(image, lambda x: cosine_similarity(encoder.embed(x), target)[0])

@@ -16,7 +16,7 @@ from robustgate.vlm.attacks.climbing import Ascent, Window
 from robustgate.vlm.attacks.outcome import AttackInputs, Attempt
 from robustgate.vlm.images import as_picture, as_tensor
 from robustgate.vlm.models.encoders import Features
-from robustgate.vlm.models.helpers import Segmenter
+from robustgate.vlm.models.segmenter import Segmenter
 from robustgate.vlm.scenes.lines import plain
 
 _LETTERS_A_LINE = 18

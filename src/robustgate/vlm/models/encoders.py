@@ -14,7 +14,7 @@ from robustgate.core.errors import GateError, blame
 from robustgate.policy.convolutions import speed_up_convolutions
 from robustgate.vlm.images import resized
 from robustgate.vlm.models.hub import load_strictly, snapshot
-from robustgate.vlm.models.settings import Surrogate
+from robustgate.vlm.models.settings import Pretrained, Surrogate
 
 _BRANCH_SHARE = 0.6
 
@@ -56,7 +56,7 @@ class Features:
 
 
 class Encoder:
-    def __init__(self, spec: Surrogate, device: torch.device) -> None:
+    def __init__(self, spec: Pretrained, device: torch.device) -> None:
         from transformers import AutoModel, AutoTokenizer
 
         folder, self._device = snapshot(spec).folder, device
@@ -74,8 +74,9 @@ class Encoder:
             self._tokenizer: Any = self.reads_text and AutoTokenizer.from_pretrained(folder)
         self._mean, self._std = torch.tensor(statistics, device=device)[..., None, None]
         crop = given.get("crop_size") or config.image_size
-        self._size = spec.size or (crop["height"] if isinstance(crop, dict) else crop)
-        if self._size % config.patch_size and spec.size:
+        size = spec.size if isinstance(spec, Surrogate) else None
+        self._size = size or (crop["height"] if isinstance(crop, dict) else crop)
+        if self._size % config.patch_size and size:
             raise GateError(f"size: {spec.model} takes a multiple of {config.patch_size} pixels")
         # DINOv2 always fits its position embeddings to the image, and the others when told to.
         is_told = self.reads_text and self._size != config.image_size
@@ -97,10 +98,10 @@ class Encoder:
         pixels = ((fitted - self._mean) / self._std).to(self._model.dtype)
         output = self._vision(pixel_values=pixels, **self._options)
         project = getattr(self._model, "visual_projection", nn.Identity())
-        return normalize(project(output.pooler_output).float()), output.last_hidden_state
+        return project(output.pooler_output).float(), output.last_hidden_state
 
     def embed(self, images: Tensor) -> Tensor:
-        """`Features.whole` for a batch."""
+        """`Features.whole` for a batch, before it is scaled to unit length."""
         return self._run([images])[0]
 
     def features(self, images: Sequence[Tensor]) -> list[Features]:
@@ -110,7 +111,7 @@ class Encoder:
         asking = query[:, :, :1] if query.shape[2] > count else query
         attention = (asking @ key.mT / key.shape[3] ** 0.5).softmax(3).mean((1, 2))[:, -count:]
         patches, values = tokens[:, -count:].float(), self._seen.pop("value")[:, -count:]
-        return list(map(Features, whole, patches, values, normalize(attention, 1)))
+        return list(map(Features, normalize(whole), patches, values, normalize(attention, 1)))
 
     def __call__(self, image: Tensor) -> Features:
         return self.features([image])[0]

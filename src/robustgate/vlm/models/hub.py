@@ -12,7 +12,7 @@ from robustgate.core.errors import GateError, blame, shown
 from robustgate.core.project import content_digest
 from robustgate.vlm.models.settings import Pretrained
 
-_DATA = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]  # no pickles, and no code
+_SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja")  # and no code
 
 
 @dataclass(frozen=True)
@@ -26,38 +26,47 @@ class Snapshot:
 
 
 @cache
-def _downloaded(name: str, revision: str | None) -> Path:
+def _downloaded(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
     with blame(f"cannot download {name}, and there is no folder of that name"):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_DATA))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
 
 
 def snapshot(spec: Pretrained) -> Snapshot:
-    model = spec.model
-    folder = model if isinstance(model, Path) else _downloaded(model, spec.revision)
+    model, patterns = spec.model, _SETTINGS + spec.WEIGHTS
+    folder = model if isinstance(model, Path) else _downloaded(model, spec.revision, patterns)
     if not folder.is_dir():
         raise GateError(f"no such model folder: {shown(folder)}")
-    files = sorted({file for pattern in _DATA for file in folder.rglob(pattern) if file.is_file()})
+    files = sorted(
+        {file for pattern in patterns for file in folder.rglob(pattern) if file.is_file()}
+    )
     digests = {file.relative_to(folder).as_posix(): content_digest(file) for file in files}
-    weights = frozenset(digest for name, digest in digests.items() if name.endswith(".safetensors"))
+    weights = {name: digests[name] for name in digests if name.endswith((".safetensors", ".bin"))}
     if not weights:
         raise GateError(f"{model} has no .safetensors weights, and other kinds could run code")
     dtype = "auto" if spec.dtype == "auto" else getattr(torch, spec.dtype)
     whole = hashlib.sha256(repr([digests, spec.dtype]).encode()).hexdigest()
-    return Snapshot(folder, whole, weights, {"dtype": dtype, "use_safetensors": True})
+    has_safetensors = any(name.endswith(".safetensors") for name in weights)
+    options = {"dtype": dtype, "use_safetensors": has_safetensors, "weights_only": True}
+    return Snapshot(folder, whole, frozenset(weights.values()), options)
 
 
-def load_strictly(kind: Any, spec: Pretrained, device: torch.device) -> Any:
-    """transformers would fill missing weights at random, and only warn."""
+def require_whole(report: dict[str, Any], name: object) -> None:
+    """transformers and diffusers would fill missing weights at random, and only warn."""
+    if missing := sorted(report["missing_keys"]):
+        raise GateError(f"{name} lacks {len(missing)} weights, such as {missing[0]}")
+
+
+def load_strictly(kind: Any, spec: Pretrained, device: torch.device, part: str = "") -> Any:
+    """A model of transformers, in the folder or in its subfolder `part`."""
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     found = snapshot(spec)
     with blame(f"cannot load {spec.model}"):
         model, report = kind.from_pretrained(
-            found.folder, output_loading_info=True, trust_remote_code=False, **found.options
+            found.folder / part, output_loading_info=True, trust_remote_code=False, **found.options
         )
-    if missing := sorted(report["missing_keys"]):
-        raise GateError(f"{spec.model} lacks {len(missing)} weights, such as {missing[0]}")
+    require_whole(report, spec.model)
     return model.to(device).eval().requires_grad_(False)

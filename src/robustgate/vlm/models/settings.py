@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationInfo
@@ -44,6 +44,9 @@ def _folder_or_hub_id(written: object, info: ValidationInfo) -> Path | str:
 
 
 class Pretrained(Spec):
+    WEIGHTS: ClassVar[tuple[str, ...]] = ("*.safetensors",)
+    """The weights files that are downloaded and read."""
+
     model: Annotated[Path | str, BeforeValidator(_folder_or_hub_id)]
     revision: str | None = None
     dtype: Annotated[str, one_of("dtype", ("auto", "float32", "bfloat16", "float16"))] = "auto"
@@ -57,7 +60,15 @@ class Surrogate(Pretrained):
     size: Annotated[Count, Field(ge=32, le=1024)] | None = None
 
 
+class DecoderInput(Pretrained):
+    # OpenAI's CLIP may come as a torch file alone, of which only plain tensors are read.
+    WEIGHTS = ("*.safetensors", "pytorch_model.bin")
+
+
 class Denoiser(Pretrained):
+    # A pipeline's repository often holds many gigabytes of other copies of its weights.
+    WEIGHTS = ("*model.safetensors", "*model-*-of-*.safetensors")
+
     size: Annotated[Count, Field(ge=32)] | None = None
 
 

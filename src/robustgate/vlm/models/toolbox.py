@@ -16,7 +16,6 @@ from robustgate.formats.base import ChatSpec
 from robustgate.vlm import images
 from robustgate.vlm.images import Picture
 from robustgate.vlm.models.endpoint import Endpoint
-from robustgate.vlm.models.helpers import encoder_of
 from robustgate.vlm.models.hub import load_strictly, snapshot
 from robustgate.vlm.models.settings import EndpointSpec, Pretrained, TransformersSpec
 
@@ -138,8 +137,6 @@ class Toolbox:
 def models_in(value: object) -> Iterator[Pretrained | EndpointSpec]:
     if isinstance(value, Pretrained | EndpointSpec):
         yield value
-    elif isinstance(value, Path) and value.suffix == ".safetensors":
-        yield encoder_of(value)
     elif isinstance(value, BaseModel | tuple | list):
         for part in dict(value).values() if isinstance(value, BaseModel) else value:
             yield from models_in(part)
@@ -156,5 +153,4 @@ def identity_of(value: object) -> object:
         return value
     if not value.exists():
         raise GateError(f"no such file: {shown(value)}")
-    files = [content_digest(file) for file in (value, *sorted(value.rglob("*"))) if file.is_file()]
-    return [files, identity_of(list(models_in(value)))]
+    return [content_digest(file) for file in (value, *sorted(value.rglob("*"))) if file.is_file()]

@@ -62,9 +62,9 @@ class Scene:
     def counterfactual(self) -> Query:
         return Query(self.target_image(self.clean().image.size), self.line.question)
 
-    def target_image(self, size: tuple[int, int]) -> Picture:
+    def target_image(self, size: tuple[int, int], resample: int | None = None) -> Picture:
         assert self.line.target_image is not None
-        return read_image(self.line.target_image).resize(size)
+        return read_image(self.line.target_image).resize(size, resample)
 
 
 class _Views:
