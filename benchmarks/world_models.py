@@ -1,17 +1,24 @@
 """What real-size world models cost on one core, beside their authors' code or an earlier release.
 
     python -m benchmarks.world_models tdmpc2 ENV [CHECKPOINT] [--authors DIR] [--planner YAML]
+    python -m benchmarks.world_models dreamer RUN [--release COMMIT] [--steps 4]
 
 `--authors` is a checkout of TD-MPC2 in which `cuda:0` is replaced by `cpu`, with its requirements
 importable. Without a checkpoint, that code makes one of its default size with random weights.
+
+`dreamer` plays the conditions of an nAUC requirement for a few steps, and extrapolates to whole
+episodes. `--release` plays them under that commit's code too, with PGD-10 in place of `persistent`.
 """
 
 import argparse
+import json
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -21,10 +28,12 @@ from typing import Any
 import torch
 import yaml
 
-from benchmarks.measuring import Figure
+from benchmarks.measuring import ONE_THREAD, ROOT, Figure, peak_gigabytes
 from robustgate import Gate
 from robustgate.core.isolation import isolated
+from robustgate.evaluation.records import Condition
 
+EPISODES, BUDGETS, WHOLE_EPISODE = 32, 4, 500
 AUTHORS_NAMES = {
     "samples": "num_samples",
     "elites": "num_elites",
@@ -101,6 +110,50 @@ def planner_figures(arguments: argparse.Namespace, folder: Path) -> Iterator[Fig
             yield Figure(work, ours / theirs, most=arguments.most, basis=basis)
 
 
+def step_costs(victim: dict[str, Any], attack: str, objectives: list[str], steps: int) -> None:
+    """Print the CPU-seconds of one step of an episode, clean and under each objective.
+
+    It also runs under the earlier release. The first step, which has the resets, is left out.
+    """
+    victim = victim | {"env": {"max_steps": 1 + steps}}
+    runner, costs = Gate(victim, device="cpu")._session.runner, {}
+    for objective in ("clean", *objectives):
+        threat = {"attack": attack, "objective": objective, "temporal": "full", "budget": 4 / 255}
+        condition, ends = Condition(threat=None if objective == "clean" else threat), []
+        runner.watch(
+            condition, range(EPISODES), lambda _, ends=ends: ends.append(time.process_time())
+        )
+        costs[objective] = median(b - a for a, b in pairwise(ends)) / EPISODES
+    print(json.dumps([costs, peak_gigabytes()]))
+
+
+def dreamer_figures(arguments: argparse.Namespace, folder: Path) -> Iterator[Figure]:
+    victim = {"format": arguments.format, "checkpoint": str(arguments.run.absolute())}
+    sources, hours = {"persistent": ROOT}, {}
+    if arguments.release:
+        archive = subprocess.check_output(["git", "archive", arguments.release, "src"], cwd=ROOT)
+        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
+        sources["pgd"] = folder
+    for attack, code in sources.items():
+        given = (victim, attack, arguments.objectives, arguments.steps)
+        program = f"from benchmarks.world_models import step_costs; step_costs(*{given!r})"
+        variables = (
+            os.environ | ONE_THREAD | {"PYTHONPATH": str(code / "src"), "LP_NUM_THREADS": "0"}
+        )
+        output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=variables)
+        costs, gigabytes = json.loads(output.splitlines()[-1])
+        print(f"{attack}:", ", ".join(f"{name} {1000 * x:.1f} ms" for name, x in costs.items()))
+        a_step = costs.pop("clean") + BUDGETS * sum(costs.values())
+        hours[attack] = a_step * EPISODES * WHOLE_EPISODE / 3600
+        print(f"The requirement: {hours[attack]:.2f} CPU-hours in {gigabytes:.2f} GB")
+        if code == ROOT:
+            yield Figure("A Dreamer's nAUC requirement, in GB", gigabytes, most=4)
+    if arguments.release:
+        now, then = hours.values()
+        work = f"Its time, divided by that of {arguments.release}"
+        yield Figure(work, now / then, most=1 / 3, basis=f"{now:.2f} and {then:.2f} CPU-hours")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     models = parser.add_subparsers(required=True)
@@ -113,6 +166,13 @@ def main() -> None:
     planner.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
     planner.add_argument("--rounds", type=int, default=15)
     planner.add_argument("--most", type=float, default=1, help="the target for the ratio")
+    dreamer = models.add_parser("dreamer")
+    dreamer.set_defaults(figures=dreamer_figures)
+    dreamer.add_argument("run", type=Path)
+    dreamer.add_argument("--format", default="r2dreamer")
+    dreamer.add_argument("--release")
+    dreamer.add_argument("--objectives", nargs="+", default=["policy", "value", "latent"])
+    dreamer.add_argument("--steps", type=int, default=4)
     arguments = parser.parse_args()
     with TemporaryDirectory() as folder:
         figures = list(arguments.figures(arguments, Path(folder)))

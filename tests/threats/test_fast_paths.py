@@ -15,6 +15,7 @@ from robustgate.evaluation.blocks import bytes_an_episode, largest_block
 from robustgate.evaluation.records import Condition
 from robustgate.formats.sb3.normaliser import Normaliser
 from robustgate.policy.controller import Timestep
+from robustgate.policy.convolutions import SameConvolution
 from robustgate.policy.trees import prepare_modules
 from robustgate.threats.gradient import Fgsm
 from robustgate.threats.losses import DenseLoss, DenseNetwork, loss_at
@@ -67,6 +68,37 @@ def test_a_first_convolution_keeps_its_output_and_its_gradient(kernel, stride, p
     gradients.append((torch.func.grad(lambda x: fast(x).sin().sum())(images),))
     torch.testing.assert_close(gradients[0], gradients[1])
     torch.testing.assert_close(gradients[2], gradients[1])
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "inputs", "kernel", "last_step"),
+    [
+        (6, 12, 3, 5, "_FirstConvolution"),
+        (4, 8, 1, 5, "_FirstConvolution"),
+        (7, 16, 32, 5, "View"),
+        (3, 9, 48, 5, "View"),
+        (5, 10, 3, 5, "Permute"),
+        (8, 8, 32, 3, "Permute"),
+    ],
+)
+def test_a_rebuilt_convolution_is_as_exact_as_torchs_own(height, width, inputs, kernel, last_step):
+    torch.manual_seed(0)
+    layer = SameConvolution(nn.Parameter(torch.randn(40, inputs, kernel, kernel)))
+    images, slopes = torch.randn(2, height, width, inputs), torch.randn(2, height, width, 40)
+    images.requires_grad_()
+    for _ in range(2):
+        with torch.inference_mode():
+            layer(images)
+        ours, maps = layer(images), images.double().permute(0, 3, 1, 2)
+        exact = nn.functional.conv2d(maps, layer.weight.double(), padding="same").permute(
+            0, 2, 3, 1
+        )
+        assert type(ours.grad_fn).__name__.startswith(last_step)
+        gradients = [torch.autograd.grad((x * slopes).sum(), images)[0] for x in (ours, exact)]
+        for found, right in ((ours, exact), gradients):
+            assert (found - right).abs().max() < 3e-6 * right.abs().max()
+        layer.weight.add_(1)  # what was derived from the old weights must not be used again
+    assert layer.to("meta")(images.to("meta")).shape == slopes.shape
 
 
 @pytest.mark.parametrize(

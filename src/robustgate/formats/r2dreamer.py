@@ -21,6 +21,7 @@ from robustgate.formats.dreamer import Belief, DreamerBase, read_agent
 from robustgate.formats.files import fetched_beside
 from robustgate.formats.keys import WithConfig, completed_env
 from robustgate.formats.weights import Weights
+from robustgate.policy.convolutions import SameConvolution
 
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 _LONG_DOMAINS = ("ball_in_cup", "point_mass", "humanoid_CMU")
@@ -99,11 +100,13 @@ class Norm(nn.Module):
 class BlockLinear(nn.Module):
     def __init__(self, weights: Weights, name: str) -> None:
         super().__init__()
-        self.weight, self.bias = weights.take(f"{name}.weight"), weights.take(f"{name}.bias")
+        # Saved as (output, input, block), which every product would have to copy.
+        by_block = weights.take(f"{name}.weight").permute(2, 1, 0).contiguous()
+        self.weight, self.bias = nn.Parameter(by_block, False), weights.take(f"{name}.bias")
 
     def forward(self, features: Tensor) -> Tensor:
-        blocks = features.unflatten(1, (self.weight.shape[2], -1))
-        return torch.einsum("bgi,oig->bgo", blocks, self.weight).flatten(1) + self.bias
+        blocks = features.unflatten(1, (len(self.weight), -1)).transpose(0, 1)
+        return (blocks @ self.weight).transpose(0, 1).flatten(1) + self.bias
 
 
 def stack(
@@ -123,12 +126,12 @@ class ConvStage(nn.Module):
 
     def __init__(self, weights: Weights, conv: str, norm: str) -> None:
         super().__init__()
-        self.weight, self.bias = weights.take(f"{conv}.weight"), weights.take(f"{conv}.bias")
-        self.norm = Norm(weights, norm)
+        self.convolution = SameConvolution(weights.take(f"{conv}.weight"))
+        self.bias, self.norm = weights.take(f"{conv}.bias"), Norm(weights, norm)
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = functional.conv2d(images.permute(0, 3, 1, 2), self.weight, self.bias, padding="same")
-        return self.norm(functional.max_pool2d(maps, 2).permute(0, 2, 3, 1))
+        pooled = functional.max_pool2d(self.convolution(images).permute(0, 3, 1, 2), 2)
+        return self.norm(pooled.permute(0, 2, 3, 1) + self.bias)
 
 
 class ImageEncoder(nn.Module):
@@ -157,7 +160,7 @@ class Core(nn.Module):
         )
         hidden = stack(weights, f"{at}hid.dyn_hid_", f"{at}hid.norm_", activation, blocks=True)
         gates = BlockLinear(weights, f"{at}gru")
-        self.blocks, self.gates = gates.weight.shape[2], nn.Sequential(*hidden, gates)
+        self.blocks, self.gates = len(gates.weight), nn.Sequential(*hidden, gates)
 
     def forward(self, deter: Tensor, stoch: Tensor, action: Tensor) -> Tensor:
         parts = (deter, stoch, action / action.abs().clamp(min=1).detach())
