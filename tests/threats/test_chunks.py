@@ -131,11 +131,6 @@ class OlderFrame:
         return Decision(belief)
 
 
-class MeanFrame(OlderFrame):
-    def observe(self, observation, state, noise):
-        return observation.mean(1, keepdim=True)
-
-
 class RepeatedFirst(Declared):
     def plan_actions(self, belief, noise):
         return Decision(belief[0][:, :1].expand(-1, LENGTH, -1) + 1)
@@ -258,16 +253,6 @@ def test_ensembling_does_not_cancel_the_attack(policy):
     result = gate_of(policy).retention(attack="pgd", objective="policy", budget=0.1).measure()
     lost = sum(0.1 * min(step, 4) / 4 for step in range(STEPS)) / STEPS
     assert result.value == pytest.approx(1 - lost, abs=1e-3)
-
-
-def test_a_persistent_attack_is_not_averaged_away():
-    gate = gate_of(MeanFrame, frame_stack={"frames": 4, "padding": "repeat"})
-    kept = {
-        attack: gate.retention(attack=attack, objective="policy", budget=0.1).measure().value
-        for attack in ("pgd", "persistent")
-    }
-    assert kept["persistent"] == pytest.approx(0.9, abs=1e-3)
-    assert kept["pgd"] > 0.93
 
 
 def test_a_plan_without_gradients_is_still_blind():

@@ -151,6 +151,9 @@ class Hooks:
     def remember(self, timestep: Timestep, delivered: Tensor) -> None:
         """Called with all running episodes at every step, picked or not."""
 
+    def follow(self, timestep: Timestep, action: Tensor) -> None:
+        """Called with what the victim decided for all running episodes, if there is a victim."""
+
     waits: bool = False
     """Whether it begins at a step of its own choice, and not at the first that is scheduled."""
     blind: Tensor | None = None

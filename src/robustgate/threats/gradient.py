@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 from pydantic import Field, JsonValue, StrictBool, model_validator
 
 from robustgate.config.base import Count, KeyFault, NonNegative, Positive
-from robustgate.threats.base import Context, Exposure, Lab, Threat
+from robustgate.threats.base import Context, Exposure, Hooks, Lab, Threat
 from robustgate.threats.bounded import GreedyAttack
 from robustgate.threats.descent import Descent, Problem, descend
 
@@ -134,6 +134,15 @@ class Persistent(_Iterated):
     @property
     def stride(self) -> float:
         return self.step_size or 1.8 / self.steps
+
+    def reset(self, context: Context, noise: Noise) -> Hooks:
+        from robustgate.threats.losses import Misleading
+
+        controller = context.controller
+        # A victim that acts in chunks remembers its plan, which the objective covers whole.
+        if (controller.is_recurrent or controller.frame_stack) and controller.plan_length == 1:
+            return Misleading(self, context)
+        return super().reset(context, noise)
 
     def optimise(self, problem: Problem, noise: Noise) -> Descent:
         """The mirrored point is not tried, since changing sides is what this attack avoids."""

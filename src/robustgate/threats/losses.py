@@ -13,7 +13,8 @@ from robustgate.core.devices import cudnn_set
 from robustgate.core.gradients import through_rnns
 from robustgate.core.noise import Noise
 from robustgate.formats.sb3.normaliser import Normaliser
-from robustgate.policy.controller import Controller, Timestep
+from robustgate.policy.controller import BeliefState, Controller, Memory, Timestep
+from robustgate.policy.trees import take_rows
 from robustgate.threats.ball import Limits
 from robustgate.threats.base import Context, Hooks
 from robustgate.threats.descent import Descent, Found, Loss, Problem
@@ -85,17 +86,31 @@ class AveragedLoss:
         return self(rows), torch.stack(gradients).mean(0)
 
 
-def loss_at(
-    timestep: Timestep, controller: Controller, objective: str, horizon: int, draws: int = 1
-) -> Loss:
-    noise = timestep.noise.fork("victim").smoothed()
+def _victim_noise(timestep: Timestep) -> Noise:
+    return timestep.noise.fork("victim").smoothed()
+
+
+def truths_at(
+    timestep: Timestep, controller: Controller, draws: int, memory: Memory
+) -> list[BeliefState]:
+    """Return the beliefs that an attack aims away from, one for each draw of a random defense."""
+    noise = _victim_noise(timestep)
     # Against the honest history, a lie that smoothing has let in is built on and not undone.
-    clean_filters = timestep.memory._replace(filters=timestep.clean_filters)
+    memory = memory._replace(filters=timestep.clean_filters)
     count = draws if any(defense.is_random for defense in controller.filters) else 1
-    truths = [
-        controller.perceive(timestep.clean, clean_filters, noise, noise.fork(n))
-        for n in range(count)
-    ]
+    return [controller.perceive(timestep.clean, memory, noise, noise.fork(n)) for n in range(count)]
+
+
+def loss_at(
+    timestep: Timestep,
+    controller: Controller,
+    objective: str,
+    horizon: int,
+    draws: int = 1,
+    truths: Sequence[BeliefState] = (),
+) -> Loss:
+    truths = truths or truths_at(timestep, controller, draws, timestep.memory)
+    noise, count = _victim_noise(timestep), len(truths)
     losses = [
         loss_builder(objective)(ObjectiveInputs(controller, truth, noise, horizon, timestep.clean))
         for truth in truths
@@ -221,13 +236,13 @@ class Problems:
         applies = context.objective in ("policy", "critic") and not attack.is_own
         self._dense = DenseNetwork.behind(context.controller) if applies else None
 
-    def at(self, timestep: Timestep) -> Problem:
+    def at(self, timestep: Timestep, truths: Sequence[BeliefState] = ()) -> Problem:
         attack, objective, controller = self.attack, self.context.objective, self.context.controller
         assert objective is not None
         loss = (
             DenseLoss(self._dense, timestep.clean, objective)
             if self._dense
-            else loss_at(timestep, controller, objective, attack.horizon, attack.eot)
+            else loss_at(timestep, controller, objective, attack.horizon, attack.eot, truths)
         )
         flat, ball = is_distance(objective, controller), self.limits.around(timestep.clean)
         two_sided = flat or (objective == "critic" and not controller.is_discrete)
@@ -271,8 +286,11 @@ class Optimising(Hooks):
         delivered, self.blind = self._readings.search(timestep, self._move)
         return delivered
 
+    def _problem(self, timestep: Timestep) -> Problem:
+        return self._problems.at(timestep)
+
     def _move(self, timestep: Timestep) -> Move:
-        problem, episodes = self._problems.at(timestep), timestep.episodes.tolist()
+        problem, episodes = self._problem(timestep), timestep.episodes.tolist()
         overlaps = problem.two_sided and self._problems.context.controller.plan_length > 1
         if not (overlaps or self._attack.carries):
             result = self._attack.optimise(problem, timestep.noise.fork("search"))
@@ -291,6 +309,41 @@ class Optimising(Hooks):
         for episode, offset in zip(episodes, point - problem.ball.centre, strict=True):
             self._offsets[episode] = timestep.step, offset
         return point, result.blind
+
+
+class Misleading(Optimising):
+    """An attack that aims away from what the victim would believe had it always seen the truth.
+
+    From the victim's own memory, the harm of earlier steps counts for nothing and may be undone.
+    """
+
+    def __init__(self, attack: Optimiser, context: Context) -> None:
+        super().__init__(attack, context)
+        self._honest: tuple[np.ndarray, Memory] | None = None
+        """The episodes of the last step and their honest memory, once any has been attacked."""
+        self._attacked: tuple[int, BeliefState] | None = None
+        """How many episodes this step attacked, and their honest belief."""
+
+    def _truths(self, timestep: Timestep, draws: int) -> list[BeliefState]:
+        memory = timestep.memory
+        if self._honest:
+            episodes, memory = self._honest
+            if len(episodes) != len(timestep.episodes):
+                memory = take_rows(memory, np.flatnonzero(np.isin(episodes, timestep.episodes)))
+        return truths_at(timestep, self._problems.context.controller, draws, memory)
+
+    def _problem(self, timestep: Timestep) -> Problem:
+        truths = self._truths(timestep, self._attack.eot)
+        self._attacked = len(timestep.episodes), truths[0]
+        return self._problems.at(timestep, truths)
+
+    def follow(self, timestep: Timestep, action: Tensor) -> None:
+        attacked, self._attacked = self._attacked, None
+        if attacked or self._honest:
+            is_whole = attacked and attacked[0] == len(timestep.episodes)
+            truth = attacked[1] if attacked and is_whole else self._truths(timestep, 1)[0]
+            memory = self._problems.context.controller.commit(truth, action)
+            self._honest = timestep.episodes, memory
 
 
 def _on_the_side_of(offset: Tensor, problem: Problem, found: Found) -> Tensor:

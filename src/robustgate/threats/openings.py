@@ -78,7 +78,7 @@ class Openings:
         if not (
             isinstance(threat.attack, GreedyAttack)
             and threat.temporal.name in _FROM_THE_START
-            and not threat.attack.earlier
+            and not (threat.attack.earlier or threat.attack.carries)
             and controller.sensors.is_pixel.all()
             and controller.device.type == "cpu"
         ):

@@ -238,6 +238,9 @@ class Threatened:
         now, timestep, victim = self._now, self.timestep, self._victim
         if victim and victim.last_turn and now.twin and self._spared is not None:
             now.twin.follow(self._spared, self._received, victim.last_turn)
+            for stage in now.stages:
+                spared = replace(timestep, clean=self._spared)
+                stage.hooks.follow(spared, victim.last_turn.decision.action)
         self._batch.intend(actions)
         self.actions = self._actuated(actions) if self._acts else actions
         """What the environment received."""

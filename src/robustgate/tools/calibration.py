@@ -11,6 +11,7 @@ import yaml
 
 from robustgate.checks.closed_loop import closed_loop_checks
 from robustgate.checks.judge import measure
+from robustgate.config.base import parse_number
 from robustgate.core.errors import GateError
 from robustgate.envs.outcomes import success_flag
 from robustgate.evaluation.records import CLEAN, RANDOM
@@ -33,6 +34,7 @@ class Proposal:
     requirement: dict[str, Any] | None
     comment: str
     seconds: float = 0.0
+    measured: float = -math.inf
 
 
 def _rounded_down(value: float, scale: float) -> float:
@@ -58,22 +60,26 @@ def _propose(
         return Proposal(
             None, f"No {settings['check']}: with a `min` of {threshold:g}, {held.notes[0]}"
         )
-    return Proposal({**settings, "min": threshold}, comment, seconds)
+    return Proposal({**settings, "min": threshold}, comment, seconds, interval.value)
 
 
 def _robustness(runner: Runner) -> Proposal:
-    """At the largest budgets under which the victim keeps enough for a threshold to mean much."""
+    """Under the stronger attack, at the largest budgets that leave enough to hold it to."""
     has_pixels = bool(runner.shipped.sensors.images)
-    attack = "pgd" if has_pixels else {"name": "pgd", "scale": "std"}
+    names = ("persistent", "pgd") if runner.shipped.has_gradients else ("pgd",)
+    attacks = [name if has_pixels else {"name": name, "scale": "std"} for name in names]
     ladder: list[Any] = _PIXEL_BUDGETS if has_pixels else _VECTOR_BUDGETS
     for budgets in ladder:
-        settings: dict[str, Any] = {"check": "nauc", "attack": attack, "budgets": [0, *budgets]}
-        collapse = trapezoid_weights(closed_loop_checks()["nauc"](**settings).params()["budgets"])[
-            0
-        ]
-        proposal = _propose(runner, settings, collapse + _LEAST_LEAD_OVER_COLLAPSE)
-        if proposal.requirement:
-            return proposal
+        collapse = trapezoid_weights([0, *map(parse_number, budgets)])[0]
+        proposals = []
+        for attack in attacks:
+            settings = {"check": "nauc", "attack": attack, "budgets": [0, *budgets]}
+            proposal = _propose(runner, settings, collapse + _LEAST_LEAD_OVER_COLLAPSE)
+            if not proposal.requirement:
+                break
+            proposals.append(proposal)
+        else:
+            return min(proposals, key=lambda candidate: candidate.measured)
     raise GateError(
         f"the victim is too fragile to calibrate. At budgets {budgets}: {proposal.comment}"
     )
