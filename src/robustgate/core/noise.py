@@ -7,7 +7,7 @@ and the position in the draw. So a draw can be repeated exactly, and none distur
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -30,6 +30,9 @@ def _mix(bits: np.ndarray) -> np.ndarray:
 
 class Noise:
     """A random stream for each episode of a batch. Every draw has the batch as its first axis."""
+
+    numbers_drawn: ClassVar[int] = 0
+    """By all streams of this process. Code that leaves it as it was has used no chance."""
 
     def __init__(
         self, keys: np.ndarray, device: torch.device, path: int = 0, smooth: bool = False
@@ -69,6 +72,7 @@ class Noise:
         """Strictly between 0 and 1."""
         size = math.prod(shape)
         self._draws += 1
+        Noise.numbers_drawn += size
         streams = _mix(self._keys ^ self.fork(-self._draws)._path)
         positions = np.arange(1, (size + 1) // 2 + 1, dtype=np.uint64) * _GOLDEN
         halves = _mix(streams[:, None] + positions).view(np.uint32)[:, :size]

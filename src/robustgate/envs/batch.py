@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -40,6 +40,8 @@ class Environment:
     spec: EnvSpec
     simulator: Simulator
     sensors: Sensors
+    on_step: Callable[[], object] | None = None
+    """Called after each step of any batch, to show progress or to end what takes too long."""
 
     @classmethod
     def open(cls, spec: EnvSpec) -> Self:
@@ -78,6 +80,11 @@ class Environment:
     @property
     def actions(self) -> Space:
         return self.simulator.action_space
+
+    @property
+    def draws_its_state(self) -> bool:
+        """Whether our own camera makes its pictures, so that its state can stand in for them."""
+        return self.spec.pixels is not None
 
     @property
     def is_own(self) -> bool:
@@ -205,6 +212,8 @@ class EpisodeBatch:
                 if not rows:
                     break
         self._watchdog.feed()
+        if self.environment.on_step:
+            self.environment.on_step()
         unended = set(rows)
         going = [self._count(row, reward) and row in unended for row, reward in gained.items()]
         self.rows = list(compress(self.rows, going))

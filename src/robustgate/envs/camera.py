@@ -48,6 +48,8 @@ class Camera:
         self, data: Any, lens: Lens | None = None, *, new_terrain: bool = False
     ) -> dict[str, np.ndarray]:
         """Return the frame of each camera, by its observation key."""
+        if lens and lens.is_capped:
+            return {key: np.zeros(space.shape, np.uint8) for key, space in self.spaces.items()}
         for terrain in range(self._model.nhfield if new_terrain else 0):
             self._gl.make_current()
             mujoco.mjr_uploadHField(self._model, self._context, terrain)

@@ -30,7 +30,8 @@ def _restore(states: _States) -> None:
     torch.set_rng_state(states[2])
 
 
-def _next_draws() -> tuple[float, float, float]:
+def next_draws() -> tuple[float, float, float]:
+    """Return what the global generators would give next, and leave them as they are."""
     before = _states()
     draws = random.random(), np.random.random(), torch.rand(()).item()
     _restore(before)
@@ -80,13 +81,13 @@ class _Simulator(OneCopyEach):
 
 def _draws_from_them(environment: Environment) -> bool:
     """In its first steps. One that does so only later is refused for sharing state."""
-    before, actions = _next_draws(), environment.actions
+    before, actions = next_draws(), environment.actions
     actions.seed(0)
     with EpisodeBatch(environment, [0]) as batch:
         for _ in range(_PROBED_STEPS):
             if len(batch):
                 batch.step(batch.permitted(np.array([actions.sample()])))
-    return _next_draws() != before
+    return next_draws() != before
 
 
 def with_own_generators(environment: Environment) -> Environment | None:

@@ -11,3 +11,5 @@ class Lens:
     """Where the camera goes as it turns, in radians from the picture's right towards its top."""
     light: float = 1.0
     """A factor on the strength of every light."""
+    is_capped: bool = False
+    """Whether the frame is left black, which takes no rendering."""

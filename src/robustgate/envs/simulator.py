@@ -100,6 +100,10 @@ class Simulator:
         """New episodes, each of which depends on its seed alone."""
         raise NotImplementedError
 
+    def start_of(self, seed: int) -> bytes | None:
+        """Return all that a seed decides, if this simulator draws nothing after its reset."""
+        return None
+
 
 class Episode(Protocol):
     def step(self, action: Any) -> Transition: ...

@@ -11,8 +11,11 @@ import numpy as np
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.sensors import Sensors
 
-_WHAT = ("observation", "reward", "image")
-_ROUNDING = np.array([1e-5, 1e-5, 2e-2])  # renderers differ by more than arithmetic does
+STEPS_A_FRAME = 16
+"""Where a trace has the simulator's state at every step, it has only one frame in so many."""
+_WHAT = ("observation", "reward", "image", "state")
+_ROUNDING = np.array([1e-5, 1e-5, 2e-2, 1e-5])  # renderers differ by more than arithmetic does
+_NUMBERS = [0, 1, 3]
 _FASTEST_GROWTH = 1e4
 
 
@@ -21,9 +24,10 @@ class Trace:
     seed: int
     actions: np.ndarray
     signals: np.ndarray
-    """One row a step: a sum over the observed numbers, the reward, and a sum over the pixels."""
+    """One row a step: a sum over the observed numbers, the reward, a sum over the pixels, and one
+    over the simulator's state. Either of the last two is NaN where it was not taken."""
     checksum: int
-    """Of all observations and rewards, exactly."""
+    """Of all that those sums are taken over, exactly."""
     ending: str
     """`terminated`, `truncated`, or nothing for an episode that was still running."""
     flags: Mapping[str, float]
@@ -34,7 +38,10 @@ class Trace:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        return cls(**{**data, **{key: _unpacked(*data[key]) for key in ("actions", "signals")}})
+        actions, signals = (_unpacked(*data[key]) for key in ("actions", "signals"))
+        missing = len(_WHAT) - signals.shape[1]  # earlier releases stored no state
+        signals = np.pad(signals, [(0, 0), (0, missing)], constant_values=np.nan)
+        return cls(**{**data, "actions": actions, "signals": signals})
 
     def departure_from(self, other: "Trace", *, observed: bool = True) -> str | None:
         """How the two differ by more than rounding explains, if they do.
@@ -43,9 +50,9 @@ class Trace:
         """
         steps = min(len(self.signals), len(other.signals))
         ours, theirs = self.signals[:steps], other.signals[:steps]
-        sizes = np.maximum(np.abs(ours).max(0), np.abs(theirs).max(0)).clip(min=1e-12)
-        gaps = np.abs(ours - theirs) / sizes * (observed, 1, observed)
-        so_far = np.maximum.accumulate(np.append(0, gaps[:, :2].max(1)))
+        sizes = np.nan_to_num(np.abs([*ours, *theirs])).max(0).clip(min=1e-12)
+        gaps = np.nan_to_num(np.abs(ours - theirs)) / sizes * (observed, 1, observed, 1)
+        so_far = np.maximum.accumulate(np.append(0, gaps[:, _NUMBERS].max(1)))
         for step, signal in np.argwhere(gaps > _ROUNDING + _FASTEST_GROWTH * so_far[:-1, None]):
             return f"the {_WHAT[signal]} at step {step} differs"
         if so_far[-1] > _ROUNDING[0]:
@@ -88,14 +95,26 @@ class Tracer:
         self._steps: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in range(episodes)]
 
     def add(
-        self, episodes: np.ndarray, rows: np.ndarray, actions: np.ndarray, rewards: np.ndarray
+        self,
+        episodes: np.ndarray,
+        rows: np.ndarray,
+        actions: np.ndarray,
+        rewards: np.ndarray,
+        states: Sequence[np.ndarray | None] = (),
     ) -> None:
+        """With the `states` that the pictures were drawn from, most pictures are ignored."""
         terms = (np.abs(rows) + rows / 2) * self._weights
         numbers, pixels = (terms * ~self._is_pixel).sum(1), (terms * self._is_pixel).sum(1)
-        signals = np.stack([numbers, rewards, pixels], 1)
+        signals = np.stack([numbers, rewards, pixels, np.full(len(rows), np.nan)], 1)
         for row, episode in enumerate(episodes):
+            seen = rows[row].tobytes()
+            if states and (state := states[row]) is not None:
+                if len(self._steps[episode]) % STEPS_A_FRAME:
+                    seen, signals[row, 2] = rows[row][~self._is_pixel].tobytes(), np.nan
+                seen += state.tobytes()
+                signals[row, 3] = (np.abs(state) + state / 2) @ np.linspace(1, 2, state.size)
             self._steps[episode].append((np.array(actions[row]), signals[row]))
-            seen = rows[row].tobytes() + rewards[row].tobytes()
+            seen += rewards[row].tobytes()
             self._checksums[episode] = zlib.crc32(seen, self._checksums[episode])
 
     def traces(

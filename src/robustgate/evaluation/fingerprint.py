@@ -7,7 +7,7 @@ import platform
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -34,14 +34,12 @@ from robustgate.core.sources import (
     variables_named_in,
 )
 from robustgate.envs.batch import KNOWN_PACKAGES, Environment
-from robustgate.envs.traces import Trace, Tracer, identities
-from robustgate.evaluation.open_loop import play
-from robustgate.evaluation.rollout import StandIn, Step, roll_out
+from robustgate.envs.traces import Trace, identities
+from robustgate.evaluation.canary import Canary
+from robustgate.evaluation.store import Store
 from robustgate.formats.load import LoadedVictim
 from robustgate.policy.behaviour import behaviour_of
-from robustgate.policy.controller import Controller
 
-_EPISODES, _PIXEL_EPISODES = 4, 2
 _TASK_MODULES = {"dmc": ("dm_control.suite.", "dm_control.rl."), "metaworld": ("metaworld.",)}
 
 
@@ -99,7 +97,7 @@ class Fingerprint:
     """A part of the victim or its task that may read what we cannot know, if there is one."""
 
     @classmethod
-    def take(cls, loaded: LoadedVictim, shipped: Controller, project: Project) -> Self:
+    def take(cls, loaded: LoadedVictim, project: Project, canary: Canary, store: Store) -> Self:
         environment, text = loaded.environment, _settings_of(loaded)
         simulator, arguments = environment.simulator, files_in_arguments(loaded)
         # An id that a conftest.py registers names no file, so the classes that it builds are asked.
@@ -108,22 +106,23 @@ class Fingerprint:
         scene = _compiled_scene(environment) if has_scene else None
         unread = [path for path in arguments if not (scene and path.suffix == ".xml")]
         opaque = [*_unknown_code(loaded), *sorted(project.setup_code), *unread]
-        canary, outcomes = _canary(loaded, shipped)
         env = loaded.spec.env
         names = [env.id, [each.name for each in env.task_wrappers], simulator.classes]
-        return cls(
+        inputs = cls(
             settings=digest(project.relative(text), scene),
             files=loaded.hashes,
             project=code_digest(set(project.setup_code)),
             code=code_digest(code_behind(loaded)),
             task_code=digest(definitions_digest(json.dumps(names), built), _registered(env.id)),
-            machine=digest(software(), hardware(shipped.device)),
+            machine=digest(software(), hardware(loaded.controller.device)),
             victim=behaviour_of(loaded.controller, loaded.examples),
             features=environment.sensors.size,
-            canary=canary,
-            outcomes=outcomes,
+            canary=(),
+            outcomes="",
             opaque=Path(opaque[0]).name if opaque else "",
         )
+        traces, outcomes = canary.play() if opaque else canary.recall(inputs.digest, store)
+        return replace(inputs, canary=traces, outcomes=outcomes)
 
     @cached_property
     def behaviour(self) -> str:
@@ -213,6 +212,10 @@ def _source_files(loaded: LoadedVictim) -> Iterator[Path]:
     yield from loaded.environment.simulator.source_files
 
 
+def has_unknown_code(loaded: LoadedVictim) -> bool:
+    return any(_unknown_code(loaded))
+
+
 def _unknown_code(loaded: LoadedVictim) -> Iterator[Path]:
     """The team's, and that of any library that we do not test against."""
     known = (None, "torch", "envpool", *KNOWN_PACKAGES)
@@ -248,25 +251,3 @@ def _registered(env_id: str) -> object:
         {x: each for x, each in entry.kwargs.items() if isinstance(each, plain)} if entry else {}
     )
     return entry and [entry.max_episode_steps, kwargs]
-
-
-def _canary(loaded: LoadedVictim, shipped: Controller) -> tuple[tuple[Trace, ...], str]:
-    environment = loaded.environment
-    count = _PIXEL_EPISODES if environment.sensors.images else _EPISODES
-    seeds = range(min(count, loaded.spec.max_batch or count))
-    tracer = Tracer(environment.sensors, len(seeds))
-
-    def trace(step: Step) -> None:
-        rows = step.timestep.clean.cpu().numpy()
-        tracer.add(step.timestep.episodes, rows, step.actions, step.rewards)
-
-    with isolated(0):
-        # The episodes of a victim that cannot be seeded would differ from run to run.
-        is_seedable = shipped.capabilities.is_seedable
-        stand_in = None if is_seedable else StandIn(environment.actions, seeds, None, ())
-        episode_stats = roll_out(environment, shipped, seeds, watchers=[trace], stand_in=stand_in)
-    # A sound controller never meets a crash, and an attacked one does.
-    wild = play(
-        environment, seeds[: -(-len(seeds) // 2)], max(each.steps for each in episode_stats)
-    )
-    return (*tracer.traces(episode_stats), *wild), digest(list(map(asdict, episode_stats)))

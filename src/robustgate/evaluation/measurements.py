@@ -19,8 +19,10 @@ from robustgate.defenses.chain import filters_of
 from robustgate.envs.batch import episode_seed
 from robustgate.envs.watchdog import Watchdog
 from robustgate.evaluation.blocks import blocks_of, largest_block
-from robustgate.evaluation.fingerprint import Fingerprint, code_digest, undeclared
+from robustgate.evaluation.canary import Canary, canary_seeds
+from robustgate.evaluation.fingerprint import Fingerprint, code_digest, has_unknown_code, undeclared
 from robustgate.evaluation.records import CLEAN, Condition, Site
+from robustgate.evaluation.rollout import Watcher
 from robustgate.evaluation.seeding import require_seeded
 from robustgate.evaluation.store import Store
 from robustgate.formats.load import LoadedVictim
@@ -84,7 +86,18 @@ class Measurements:
     @cached_property
     def fingerprint(self) -> Fingerprint:
         self.announce("the first episodes, which show what is being measured")
-        return Fingerprint.take(self.loaded, self.shipped, self.project)
+        seeds = canary_seeds(self.loaded, has_unknown_code=self.has_unknown_code)
+        canary = Canary(self.loaded.environment, self.shipped, seeds, self._beside_canary(seeds))
+        return Fingerprint.take(self.loaded, self.project, canary, self._store)
+
+    def _beside_canary(self, seeds: range) -> Sequence[Watcher]:
+        """Return the watchers that would otherwise need these very episodes played again."""
+        return ()
+
+    @cached_property
+    def has_unknown_code(self) -> bool:
+        """Whether the victim or its task runs code that we do not test against."""
+        return has_unknown_code(self.loaded)
 
     @cached_property
     def notes(self) -> list[str]:

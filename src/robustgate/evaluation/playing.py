@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +21,7 @@ from robustgate.envs.settings import SuccessRule
 from robustgate.evaluation.blocks import lanes_for
 from robustgate.evaluation.measurements import Measurements
 from robustgate.evaluation.records import CLEAN, RANDOM, Condition, EpisodeRecord
-from robustgate.evaluation.rollout import StandIn, Step, Threaten, Watcher, roll_out, roll_out_blind
+from robustgate.evaluation.rollout import StandIn, Step, Threaten, Watcher, roll_out
 from robustgate.policy.action_units import extreme_actions, middle_action
 from robustgate.policy.controller import Controller, Timestep
 from robustgate.policy.player import Player
@@ -39,7 +39,7 @@ class Playing(Measurements):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.prepared: dict[Condition, Prepared] = {}
-        self._states: dict[tuple[Defense, ...], Timestep] = {}
+        self._samples: dict[tuple[Defense, ...], StateSample] = {}
         self._openings, self._pace = Openings(), Pace(0)
 
     def watch(
@@ -54,9 +54,8 @@ class Playing(Measurements):
             handover = condition.handover[block.start : block.stop]
             if condition.stand_in:
                 held = self._held_actions(condition.stand_in, seeds)
-                stand_in = StandIn(environment.actions, seeds, held, handover)
-            if stand_in and not (handover or condition.threat or watchers):
-                return roll_out_blind(environment, seeds, stand_in)
+                is_blind = not (watchers or condition.needs_victim)
+                stand_in = StandIn(environment.actions, seeds, held, handover, is_blind=is_blind)
             return roll_out(
                 environment,
                 self.controller(condition.defense),
@@ -166,13 +165,26 @@ class Playing(Measurements):
         )
 
     def states(self, defense: tuple[Defense, ...]) -> Timestep:
-        if defense not in self._states:
-            has_pixels = self.loaded.environment.sensors.images
-            count = _AUDITED_PIXEL_STATES if has_pixels else _AUDITED_STATES
-            sample = StateSample(count, self.controller(defense))
+        if not self._samples.get(defense):
+            sample = self._new_sample(defense)
             self.watch(Condition(defense=defense), range(_AUDITED_EPISODES), sample)
-            self._states[defense] = sample.result()
-        return self._states[defense]
+            self._samples[defense] = sample
+        return self._samples[defense].result
+
+    def _new_sample(self, defense: tuple[Defense, ...]) -> StateSample:
+        has_pixels = self.loaded.environment.sensors.images
+        count = _AUDITED_PIXEL_STATES if has_pixels else _AUDITED_STATES
+        return StateSample(count, self.controller(defense))
+
+    def _beside_canary(self, seeds: range) -> Sequence[Watcher]:
+        """Only where the states are those that `states` would find, to the last bit."""
+        is_same = list(seeds) == self.seeds(range(_AUDITED_EPISODES))
+        # Finding the steps at which a victim with a plan reads can cost more than its episodes.
+        is_plain = self.shipped.capabilities.is_seedable and self.shipped.plan_length == 1
+        if not (is_same and is_plain and lanes_for(self.loaded, seeds) == 1):
+            return ()
+        self._samples[()] = self._new_sample(())
+        return [self._samples[()]]
 
     def deviations(self) -> list[float]:
         """What `scale: std` stands for."""
@@ -343,6 +355,10 @@ class StateSample:
         if len(self._timesteps) > self._count:
             self._timesteps, self._stride = self._timesteps[::2], 2 * self._stride
 
+    def __len__(self) -> int:
+        return len(self._timesteps)
+
+    @cached_property
     def result(self) -> Timestep:
         """One batch. A buffer that is still filling has another shape, so its steps stay out."""
         alike: dict[str, list[Timestep]] = {}

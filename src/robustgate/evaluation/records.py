@@ -54,6 +54,15 @@ class Condition(Spec):
         return any(map(is_import_path, names))
 
     @property
+    def needs_victim(self) -> bool:
+        """Whether its threat may depend on what the victim sees or thinks."""
+        threat = self.threat
+        if threat is None:
+            return False
+        is_aimed = threat.goal or threat.attack.adapts or threat.temporal.name == "strategic"
+        return bool(is_aimed or self.runs_own_code or threat != threat.faults_alone())
+
+    @property
     def label(self) -> str:
         if self.stand_in:
             return f"a controller that {self.conduct}"

@@ -1,18 +1,37 @@
 """Compares single episodes, to find those that repeat and the threats that change nothing."""
 
+import hashlib
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from robustgate.core.errors import GateError
+from robustgate.core.isolation import seeded
+from robustgate.core.noise import Noise
+from robustgate.envs.batch import EpisodeBatch
+from robustgate.envs.generators import next_draws
 from robustgate.envs.traces import Trace, Tracer, identities
 from robustgate.evaluation.open_loop import play
 from robustgate.evaluation.playing import Playing
 from robustgate.evaluation.records import Condition, EpisodeRecord
 from robustgate.evaluation.rollout import Step
 
-_REPEATS_TO_BE_EXACT, _SEEDS_TO_SHOW_ONE_START = 12, 64
+_SEEDS_TO_SHOW_ONE_START = 64
+_REPEATS_TO_BE_EXACT, _REPEATS_WITHOUT_CHANCE = 12, 2
+_OPENING, _BEGIN_AT_ONCE = 16, ("full", "first_half", "sparse", "random")
+
+
+class _Alone(NamedTuple):
+    """An episode that was played with no other beside it."""
+
+    trace: Trace
+    """Of what the victim received and did, and what the task paid."""
+    has_drawn: bool
+    """Whether the victim, a defense or the threat took a random number from a known source."""
 
 
 class _Diverged(BaseException):
@@ -20,6 +39,10 @@ class _Diverged(BaseException):
 
 
 class Repeats(Playing):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._first_alone = cache(partial(self._alone, index=0))
+
     def is_exact(self, condition: Condition) -> bool:
         """Whether a task that declares one start has only one episode under this condition."""
         if not self.loaded.spec.env.deterministic or condition.stand_in:
@@ -32,9 +55,14 @@ class Repeats(Playing):
 
         def measure() -> list[bool]:
             """One at a time, since the rows of a batch may round differently."""
-            first = self._alone(condition, 0).checksum
-            others = (self._alone(condition, index) for index in range(1, _REPEATS_TO_BE_EXACT))
-            return [all(each.checksum == first for each in others)]
+            first, has_drawn = self._first_alone(condition)
+            if has_drawn:  # a rare draw may show in none of the repeats
+                return [False]
+            is_known = not (self.has_unknown_code or condition.runs_own_code)
+            may_vary = not (is_known and self.shipped.capabilities.is_seedable)
+            repeats = _REPEATS_TO_BE_EXACT if may_vary else _REPEATS_WITHOUT_CHANCE
+            others = (self._alone(condition, index).trace for index in range(1, repeats))
+            return [all(trace.checksum == first.checksum for trace in others)]
 
         return self.shared("is exact", range(0), measure, condition=condition)[0]
 
@@ -60,14 +88,14 @@ class Repeats(Playing):
             first, second = (x.model_copy(update={"random_actions": True}) for x in (first, second))
         block, what = range(index, index + 1), "course as seen" if as_seen else "course"
 
-        def course(condition: Condition, other: Sequence[int] = ()) -> list[int]:
+        def course(condition: Condition, other: Sequence[int] = (), most: int = 0) -> list[int]:
             checksums: list[int] = []
 
             def note(step: Step) -> None:
                 seen = step.received if as_seen else step.timestep.clean
                 outcome = repr((step.rewards, step.going, step.stats[0].totals)).encode()
                 checksums.append(zlib.crc32(seen.cpu().numpy().tobytes() + outcome))
-                if other and checksums[-1] != other[len(checksums) - 1]:
+                if len(checksums) == most or (other and checksums[-1] != other[len(checksums) - 1]):
                     raise _Diverged
 
             with suppress(_Diverged):
@@ -75,32 +103,57 @@ class Repeats(Playing):
             return checksums
 
         def measure() -> list[bool]:
+            """Most threats show at once. Only whole episodes can show that one never does."""
+            if first.threat and first.threat.temporal.name in _BEGIN_AT_ONCE:
+                opening = course(second, most=_OPENING)
+                if course(first, opening, _OPENING) != opening:
+                    return [True]
             theirs = self.shared(what, block, partial(course, second), condition=second)
             return [course(first, theirs) != theirs]
 
         other = self._key(what, block, second)
         return self.shared(f"differs from {other}", block, measure, condition=first)[0]
 
-    def _alone(self, condition: Condition, index: int) -> Trace:
-        """Of what the victim received and did, and what the task paid."""
-        tracer = Tracer(self.shipped.sensors, 1)
+    def _alone(self, condition: Condition, index: int) -> _Alone:
+        tracer, block = Tracer(self.shipped.sensors, 1), range(index, index + 1)
+        self.threatening(condition, block)  # what it measures or trains first is no part of this
+        with seeded(self.seeds(block)[0]):
+            unused = next_draws()
+        drawn_before, has_drawn = Noise.numbers_drawn, False
 
         def note(step: Step) -> None:
+            nonlocal has_drawn
             tracer.add(
                 step.timestep.episodes, step.received.cpu().numpy(), step.actions, step.rewards
             )
+            if not step.going.any():
+                has_drawn = Noise.numbers_drawn != drawn_before or next_draws() != unused
 
-        return tracer.traces(self.watch(condition, range(index, index + 1), note))[0]
+        return _Alone(tracer.traces(self.watch(condition, block, note))[0], has_drawn)
 
     def _courses(self, condition: Condition, block: range) -> list[str]:
         """How each episode goes when all take the actions of one under this condition."""
+        environment, seeds = self.loaded.environment, self.seeds(block)
+
+        def starts() -> list[str] | None:
+            """Return them if they settle which episodes are the same."""
+            known = [start for seed in seeds if (start := environment.simulator.start_of(seed))]
+            if known and not self.has_unknown_code:
+                return [hashlib.sha256(start).hexdigest() for start in known]
+            if not environment.draws_its_state:
+                return None
+            with EpisodeBatch(environment, seeds) as batch:
+                states = [repr(np.asarray(state).tolist()) for state in batch.states()]
+            return states if len(set(states)) == len(seeds) > 1 else None
 
         def measure() -> list[str]:
-            script = self._alone(condition, 0).actions
+            if found := starts():
+                return found
+            script = self._first_alone(condition).trace.actions
             steps = 2 * max(len(script), *(len(each.actions) for each in self.fingerprint.canary))
-            return identities(play(self.loaded.environment, self.seeds(block), steps, script))
+            return identities(play(environment, seeds, steps, script))
 
         return self.shared("courses", block, measure, condition=condition)
 
     def _identify(self, condition: Condition) -> object:
-        return identities([self._alone(condition, 0)])
+        return identities([self._first_alone(condition).trace])

@@ -51,10 +51,19 @@ class StandIn:
     """A controller that never looks. It holds one action in each episode, or acts at random."""
 
     def __init__(
-        self, space: Space, seeds: Sequence[int], held: np.ndarray | None, handover: Sequence[int]
+        self,
+        space: Space,
+        seeds: Sequence[int],
+        held: np.ndarray | None,
+        handover: Sequence[int],
+        *,
+        is_blind: bool = False,
     ) -> None:
-        """The victim acts until each episode's step in `handover`."""
-        self._space, self._held = space, held
+        """The victim acts until each episode's step in `handover`.
+
+        If it `is_blind`, nothing is rendered and the victim is not asked from then on.
+        """
+        self._space, self._held, self._is_blind = space, held, is_blind
         self._noise = Noise.from_seeds(seeds).fork("random policy")
         self._handover = np.array(handover or [0] * len(seeds))
 
@@ -62,6 +71,9 @@ class StandIn:
         if self._held is None:
             return random_actions(self._space, self._noise.rows(episodes).fork(step))
         return self._held[episodes]
+
+    def is_alone(self, step: int, episodes: np.ndarray) -> bool:
+        return self._is_blind and bool((step >= self._handover[episodes]).all())
 
     def take_over(self, step: int, episodes: np.ndarray, victims: np.ndarray) -> np.ndarray:
         actions, is_ours = victims.copy(), step >= self._handover[episodes]
@@ -96,6 +108,12 @@ def roll_out(
         starts: list[int] = []
         while len(world) > leaving:
             rows, memory = batch.rows, player.memory
+            if stand_in and stand_in.is_alone(step, places[rows]):
+                if threatened is not None:
+                    threatened.observe(np.zeros(len(rows), bool))
+                player.keep(world.step(batch.permitted(stand_in.actions(step, places[rows])))[1])
+                step += 1
+                continue
             # A watcher may film the steps that the victim does not read.
             seen = world.observe(None if watchers else controller.reads(memory))
             received = seen if isinstance(seen, Tensor) else to_device(seen, controller.device)
@@ -139,18 +157,6 @@ def roll_out(
         while running:
             running = [turns for turns in running if next(turns, "ended") is None]
     return [records[place] for place in range(len(seeds))]
-
-
-def roll_out_blind(
-    environment: Environment, seeds: Sequence[int], stand_in: StandIn
-) -> list[EpisodeRecord]:
-    """Play a stand-in alone. Nothing is observed, and so nothing is rendered."""
-    step = 0
-    with EpisodeBatch(environment, seeds) as batch:
-        while len(batch):
-            batch.step(batch.permitted(stand_in.actions(step, np.array(batch.rows))))
-            step += 1
-    return [EpisodeRecord(**asdict(stats)) for stats in batch.episode_stats]
 
 
 class Transfer:

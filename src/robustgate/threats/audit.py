@@ -11,6 +11,7 @@ from torch import Tensor
 
 from robustgate.envs.sensors import Sensors
 from robustgate.policy.controller import Timestep
+from robustgate.policy.trees import take_rows
 from robustgate.threats.base import Context
 from robustgate.threats.descent import Problem
 from robustgate.threats.losses import Optimiser, Problems, loss_at
@@ -21,6 +22,7 @@ _LEAST_AGAINST_RIVAL, _LEAST_AGAINST_MORE_STEPS, _LEAST_MOVED, _LEAST_SWAY = 0.6
 _LEAST_FOR_ONE_STEP = 0.55  # curvature alone costs FGSM a third on sound victims
 _UNLIMITED, _SHORT_EFFORT = 100.0, {"steps": 3, "queries": 6}
 _MOST_VECTOR_GROUPS, _CELLS_A_SIDE = 512, 3
+_PLANNED_AT_ONCE = 8
 
 
 class Audited(Optimiser, Protocol):
@@ -82,10 +84,7 @@ def _signs(attack: Audited, context: Context, states: Timestep) -> Iterator[str]
                 f"more {key} raise the loss a lot ({getattr(attack, key)} get {share:.0%} of what "
                 f"{_MORE_STEPS} times as many do). Raise `{key}`."
             )
-    if (
-        context.controller.can_act
-        and _moved_when_unlimited(attack, problems, states) < _LEAST_MOVED
-    ):
+    if context.controller.can_act and not _moves_when_unlimited(attack, problems, states):
         yield (
             "even an unlimited budget cannot change the action. Check that `mask` and `scale` "
             "leave free something that the victim reads, and that it reads its observation."
@@ -111,8 +110,8 @@ def _share(own: Tensor, rival: Tensor, start: Tensor) -> float:
     return float((own / best)[matters].nan_to_num(1).mean()) if matters.any() else 1.0
 
 
-def _moved_when_unlimited(attack: Audited, problems: Problems, states: Timestep) -> float:
-    """The share of states whose action or plan it changes."""
+def _moves_when_unlimited(attack: Audited, problems: Problems, states: Timestep) -> bool:
+    """Whether it changes the action or plan in enough of the states."""
     limits, controller, problem = problems.limits, problems.context.controller, problems.at(states)
     reach = torch.where(limits.is_pixel, 1.0, _UNLIMITED * states.clean.abs().amax(0).clamp(min=1))
     free = replace(limits, norm="linf", radius=reach * (limits.radius > 0))
@@ -123,19 +122,27 @@ def _moved_when_unlimited(attack: Audited, problems: Problems, states: Timestep)
     short = attack.model_copy(update={"norm": "linf", "restarts": 1})
     short = short.with_effort(_SHORT_EFFORT.get(short.EFFORT or "", 0))
 
-    def action(rows: Tensor) -> Tensor:
-        perceived = controller.perceive(rows, states.memory, noise)
+    def action(rows: Tensor, part: np.ndarray) -> Tensor:
+        these, draws = states.rows(part), noise.rows(part)
+        perceived = controller.perceive(take_rows(rows, part), these.memory, draws)
         if controller.planner:
-            decision = controller.choose(perceived, noise)[0]
+            decision = controller.choose(perceived, draws)[0]
         else:
-            decision = controller.plan(perceived, states.clean, noise)
-        return decision.action.float().reshape(len(rows), -1)
+            decision = controller.plan(perceived, these.clean, draws)
+        return decision.action.float().reshape(len(part), -1)
 
-    clean = action(states.clean)
     # A defense may refuse a wild observation and still take a small lie, so both are tried.
     points = [short.optimise(task, noise).found.point for task in (unlimited, problem)]
-    moved = [~torch.isclose(action(point), clean, 1e-3, 1e-6).all(1) for point in points]
-    return float((moved[0] | moved[1]).float().mean())
+    count, moved = len(states.clean), 0
+    parts = -(-count // _PLANNED_AT_ONCE) if controller.planner else 1
+    for part in np.array_split(np.arange(count), parts):
+        clean, stayed = action(states.clean, part), np.ones(len(part), bool)
+        for point in points:
+            stayed &= torch.isclose(action(point, part), clean, 1e-3, 1e-6).all(1).cpu().numpy()
+            if moved + (~stayed).sum() >= _LEAST_MOVED * count:
+                return True
+        moved += int((~stayed).sum())
+    return False
 
 
 def _groups(sensors: Sensors) -> Tensor:

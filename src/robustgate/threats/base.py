@@ -267,11 +267,15 @@ class Threat(Named):
 
     def drawn(self, context: Context, noise: Noise) -> Mapping[str, np.ndarray]:
         """Return each declared draw, with a row for each episode. No severity changes them."""
+        import numpy as np
+
         if context.draws is not None:
             return context.draws
         declared, drawn, first = self.draws(context), {}, 0
         sizes = [(draw and draw.size) or 1 for draw in declared.values()]
-        shares = self.uniform(noise.on_host().fork(self.short_name), sum(sizes)).astype(float)
+        shares = np.zeros((len(noise), sum(sizes)))
+        if any(draw and draw.low != draw.high for draw in declared.values()):  # or it is exact
+            shares += self.uniform(noise.on_host().fork(self.short_name), sum(sizes))
         for (name, draw), size in zip(declared.items(), sizes, strict=True):
             if draw:
                 own = shares[:, first : first + size] if draw.size else shares[:, first]

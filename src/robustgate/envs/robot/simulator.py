@@ -65,6 +65,10 @@ class Robot(Simulator):
     def reset(self, seeds: Sequence[int]) -> Episodes:
         return RobotEpisodes(self._stance, self._readers, seeds, self._noise, self._steps)
 
+    def start_of(self, seed: int) -> bytes:
+        command, data = _drawn(self.rig, seed, self._noise)
+        return (np.concatenate([command, data.qpos, data.qvel]) + 0.0).tobytes()  # -0.0 is 0.0
+
 
 def _space(reader: Reader) -> spaces.Box:
     kind = Unsensed if reader.term.term in GIVEN_TERMS else spaces.Box
@@ -84,12 +88,15 @@ def _remarks(rig: Rig) -> Iterator[str]:
 _START_ANGLE, _START_SPEED = 0.03, 0.05  # radians and m/s, either way
 
 
-def _started(rig: Rig, draws: np.random.Generator, noise: float) -> mujoco.MjData:
-    data = mujoco.MjData(rig.model)
+def _drawn(rig: Rig, seed: int, noise: float) -> tuple[np.ndarray, mujoco.MjData]:
+    """Return an episode's command and start, which are all that its seed decides."""
+    draws = np.random.default_rng(seed)
+    low, high = np.array([np.broadcast_to(span, 2) for span in rig.facts.command or ()]).T
+    command, data = np.asarray(draws.uniform(low, high)), mujoco.MjData(rig.model)
     data.qpos = rig.start
     data.qpos[rig.joints.qpos] += noise * _START_ANGLE * draws.uniform(-1, 1, len(rig.joints.qpos))
     data.qvel[rig.root_dof :][:2] = noise * _START_SPEED * draws.uniform(-1, 1, 2)
-    return data
+    return command, data
 
 
 class RobotEpisodes(Episodes):
@@ -104,10 +111,9 @@ class RobotEpisodes(Episodes):
         rig, self._falls = stance.rig, Falls(stance, len(seeds))
         self._stance = stance
         self._rig, self._readers, self._seeds, self._last_step = rig, readers, seeds, steps
-        count, draws = len(seeds), [np.random.default_rng(seed) for seed in seeds]
-        low, high = np.array([np.broadcast_to(span, 2) for span in rig.facts.command or ()]).T
-        self._commands = np.array([generator.uniform(low, high) for generator in draws])
-        self._datas = [_started(rig, generator, noise) for generator in draws]
+        count, drawn = len(seeds), [_drawn(rig, seed, noise) for seed in seeds]
+        self._commands = np.array([command for command, _ in drawn])
+        self._datas = [data for _, data in drawn]
         self._warnings = [data.warning.number for data in self._datas]  # views, slow to get
         self._step = stepper_for(rig.model, rig.joints, rig.facts)
         self._edits: dict[int, OwnEdits] = {}
