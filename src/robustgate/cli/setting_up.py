@@ -4,8 +4,10 @@ import os
 import re
 import subprocess
 import sys
+import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -78,15 +80,16 @@ def _asked_for_env() -> str:
 
 def run_init(arguments: Namespace) -> int:
     """Recognise a checkpoint, try it, and write a gate for it in this folder."""
+    started = time.monotonic()
     from robustgate.tools.scaffold.settings import with_options
 
     try:
-        return _initialise(arguments)
+        return _initialise(arguments, started)
     except GateError as error:
         raise GateError(with_options(str(error))) from error
 
 
-def _initialise(arguments: Namespace) -> int:
+def _initialise(arguments: Namespace, started: float) -> int:
     from robustgate.config.base import is_on_hub, merged, path_from
     from robustgate.core.registry import canonical
     from robustgate.formats.base import FORMATS, Recognised
@@ -95,6 +98,7 @@ def _initialise(arguments: Namespace) -> int:
     from robustgate.tools.scaffold.project import default_name, plan
     from robustgate.tools.scaffold.recognition import living_id, recognise
     from robustgate.tools.scaffold.settings import parsed
+    from robustgate.tools.scaffold.trial import Clock
 
     source, settings = path_from(Path.cwd(), arguments.checkpoint), parsed(arguments.set)
     with blame("cannot read the checkpoint"):
@@ -116,7 +120,7 @@ def _initialise(arguments: Namespace) -> int:
     env = settings.get("env")
     given = arguments.env or (isinstance(env, dict) and env.get("id")) or found.env_id
     if not given and found.format != "r2dreamer":
-        given = _asked_for_env()
+        given, started = _asked_for_env(), time.monotonic()
     env_id = given and living_id(given)
     if env_id != given:
         print(f"{given} is retired, so this uses {env_id}, whose dynamics may differ a little")
@@ -129,7 +133,11 @@ def _initialise(arguments: Namespace) -> int:
     settings = merged(settings, {"env": {"id": env_id}} if env_id else {})
     is_by_hand = found.format == "python" and "factory" not in settings
     checkpoint = source if is_on_hub(source) else found.checkpoint
-    scaffold = (plan_by_hand if is_by_hand else plan)(found, checkpoint, settings, name)
+    if is_by_hand:
+        scaffold = plan_by_hand(found, checkpoint, settings, name)
+    else:
+        clock = Clock(started, partial(print, flush=True))
+        scaffold = plan(found, checkpoint, settings, name, clock)
     print("\n".join(scaffold.remarks))
     has_tests = any(Path("robustness_tests").glob("test_*.py"))
     for path, text in scaffold.files.items():
@@ -142,7 +150,8 @@ def _initialise(arguments: Namespace) -> int:
         print(scaffold.left_to_do)
         return 1
     print("before a release: pytest robustness_tests/ --robust-thresholds thresholds/release")
-    print("next: pytest robustness_tests/")
+    for step in (*scaffold.next_steps, "pytest robustness_tests/"):
+        print(f"next: {step}")
     return 0 if scaffold.works else 1
 
 

@@ -101,10 +101,14 @@ def sampling_for(runner: Runner) -> dict[str, Any]:
     """A floor and a worst return that suit the victim's returns."""
     records = runner.records([CLEAN, RANDOM], runner.sampling.episodes.max)
     clean, random = (np.array([row.total_reward for row in rows]) for rows in records.values())
+    return sampling_from(clean, random, runner.sampling.worst_return)
+
+
+def sampling_from(clean: np.ndarray, random: np.ndarray, known: float | None) -> dict[str, Any]:
+    """`known` is the task's worst return, if its simulator knows one."""
     is_positive = clear_sign(clean, 0.01) > 0 and random.mean() < 0.5 * clean.mean()
     lowest, spread = min(clean.min(), random.min()), abs(clean.mean() - random.mean())
     worst = _rounded_down(min(lowest, 0) if is_positive else lowest, spread)
-    known = runner.sampling.worst_return
     return {
         "floor": 0 if is_positive else "random",
         "worst_return": worst if known is None else known,

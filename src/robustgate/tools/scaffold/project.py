@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
+import numpy as np
 import yaml
 
 from robustgate.api.gate import Gate
@@ -18,11 +19,12 @@ from robustgate.config.base import is_on_hub, merged, path_from
 from robustgate.core.errors import shown
 from robustgate.evaluation.runner import Runner
 from robustgate.formats.base import Recognised, VictimSpec
-from robustgate.tools.calibration import sampling_for
+from robustgate.policy.protocol import WorldModel
+from robustgate.tools.calibration import sampling_from
 from robustgate.tools.scaffold import templates, trial
 
 if TYPE_CHECKING:
-    from robustgate.tools.scaffold.trial import Walk
+    from robustgate.tools.scaffold.walk import Walk
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Scaffold:
     remarks: list[str]
     works: bool
     left_to_do: str = ""
+    next_steps: tuple[str, ...] = ()
+    """What to do before the gate's first run."""
 
 
 def default_name(found: Recognised, env_id: str | None) -> str:
@@ -40,18 +44,26 @@ def default_name(found: Recognised, env_id: str | None) -> str:
     return re.sub(r"[^a-z0-9]+", "_", f"{task.rpartition(':')[2]} {kind}".lower()).strip("_")
 
 
-def plan(found: Recognised, checkpoint: Path, settings: dict[str, object], name: str) -> Scaffold:
+def plan(
+    found: Recognised, checkpoint: Path, settings: dict[str, object], name: str, clock: trial.Clock
+) -> Scaffold:
     trust = {"trust": True} if found.needs_trust else {}
     victim = merged({"format": found.format, "checkpoint": str(checkpoint), **trust}, settings)
     session = Gate(victim, episodes=trial.EPISODES)._session
-    runner, folder = session.runner, Path("fixtures", name)
-    trial.require_episodes_end(runner)
+    clock.say("loading it, and playing its first episodes")
+    runner, folder = clock.timing(session.runner), Path("fixtures", name)
     spec, simulator = runner.loaded.spec, runner.loaded.environment.simulator
-    walk = _walk(runner, simulator) if spec.env.suite == "robot" else None
-    remarks, requirements = (walk.remarks(), walk.requirements) if walk else _first_returns(runner)
     victim = portable_victim(victim, session.thresholds.controller, folder)
-    files = gate_files(name, victim, spec, requirements)
-    return Scaffold(files, [*_findings(spec), *remarks], walk is None or walk.went_well)
+    if spec.env.suite == "robot":
+        walk = _walk(runner, simulator)
+        files = gate_files(name, victim, spec, walk.requirements)
+        return Scaffold(files, [*_findings(spec), *walk.remarks()], walk.went_well)
+    tried = trial.Trial(runner, clock)
+    tried.run()
+    attack, why = _starter_attack(tried)
+    files = gate_files(name, victim, spec, _requirements(tried, attack))
+    remarks = [*_findings(spec), *tried.remarks(), f"attack: {attack}, {why}"]
+    return Scaffold(files, remarks, works=True, next_steps=_next_steps(tried, name))
 
 
 def portable_victim(victim: dict[str, Any], spec: VictimSpec, folder: Path) -> dict[str, Any]:
@@ -86,19 +98,48 @@ def gate_files(
 
 
 def _walk(runner: Runner, robot: Any) -> "Walk":
-    from robustgate.tools.scaffold.trial import Walk  # it needs mujoco
+    from robustgate.tools.scaffold.walk import Walk  # it needs mujoco
 
     return Walk.take(runner, robot)
 
 
-def _first_returns(runner: Runner) -> tuple[list[str], Callable[[bool], str]]:
-    """Remarks on them, and the requirements that follow, for the quick gate or for a release."""
-    clean, random = trial.returns_of(runner)
-    figures = {"clean": clean.mean(), "random": random.mean(), **sampling_for(runner)}
-    requirements = partial(
-        templates.requirements, has_pixels=bool(runner.shipped.sensors.images), **figures
+def _starter_attack(tried: trial.Trial) -> tuple[str, str]:
+    """Return the attack for the quick gate, and why it is that one."""
+    controller = tried.runner.shipped
+    if (
+        isinstance(controller.victim, WorldModel)
+        or controller.is_recurrent
+        or controller.frame_stack
+    ):
+        return "persistent", "which is usually the stronger on world models and victims with memory"
+    return "pgd", "since the victim has no memory"
+
+
+def _requirements(tried: trial.Trial, attack: str) -> Callable[[bool], str]:
+    """Return the text of the requirements, for the quick gate or for a release."""
+    known = tried.runner.sampling.worst_return
+    has_pixels = bool(tried.runner.shipped.sensors.images)
+    threat: dict[str, Any] = {"has_pixels": has_pixels, "attack": attack}
+    if tried.outcome == "unknown":
+        return partial(templates.unmeasured, **threat, worst_return=known)
+    clean, random = np.array(tried.clean), np.array(tried.random)
+    return partial(
+        templates.requirements,
+        clean=clean,
+        random=random,
+        is_better=tried.outcome == "better",
+        **threat,
+        **sampling_from(clean, random, known),
     )
-    return trial.remarks_on(runner, clean, random), requirements
+
+
+def _next_steps(tried: trial.Trial, name: str) -> tuple[str, ...]:
+    file = f"thresholds/{name}.yaml"
+    add = f"add the return that your task needs to {file}, as its comment shows"
+    probe = f"robustgate validate --probe {file}, which estimates how long the gate will take"
+    if tried.outcome == "unknown":
+        return add, probe
+    return (probe,) if len(tried.clean) < trial.EPISODES else ()
 
 
 class _Dumper(yaml.SafeDumper):

@@ -3,6 +3,8 @@
 import json
 from importlib import metadata
 
+import numpy as np
+
 TESTS = '''\
 """The gate: one test for each requirement of the thresholds that no other test takes."""
 
@@ -37,17 +39,19 @@ _BETTER = """\
 """
 _NO_BETTER = """\
   # This checkpoint ({clean:.4g}) is no better than random actions ({random:.4g}), so it fails this.
-  # Replace the limit with the return that your task needs.
+  # The limit is only above every episode of either. Replace it with what your task needs.
   - {{check: clean_return, min: {least:.4g}}}
 """
 _UNMEASURED = """\
-episodes: {min: 32, max: 128}
+episodes: {{min: 32, max: 128}}
 floor: random  # the return that counts as total failure
-# worst_return: -100  # how bad one episode can be. No mean passes until you state it
+{worst_return}
 requirements:
-  # Nothing has been measured yet. Add the return that you expect, as in:
-  # - {check: clean_return, min: 200}
+  # Its return is not known yet. Until you add the one that you expect, the gate only requires
+  # that the clean controller is clearly better than a useless one. For example:
+  # - {{check: clean_return, min: 200}}
 """
+_NO_WORST = "# worst_return: -100  # how bad one episode can be. No mean passes until you state it"
 _RETENTION = """\
   - check: retention
     attack: {attack}
@@ -89,23 +93,39 @@ def header(name: str, is_for_release: bool) -> str:
 
 
 def requirements(
-    is_for_release: bool, *, has_pixels: bool, clean: float, random: float, **sampling: object
+    is_for_release: bool,
+    *,
+    has_pixels: bool,
+    attack: str,
+    clean: np.ndarray,
+    random: np.ndarray,
+    is_better: bool,
+    **sampling: object,
 ) -> str:
-    if clean > random:
-        template, least = _BETTER, random + 0.75 * (clean - random)
+    if is_better:
+        template, least = _BETTER, random.mean() + 0.75 * (clean.mean() - random.mean())
     else:
-        template, least = _NO_BETTER, random + (max(0.75 * (random - clean), abs(random) / 4) or 1)
-    figures = {"clean": clean, "random": random, "least": least, **sampling}
-    return (_THRESHOLDS + template).format(**figures) + _retention(is_for_release, has_pixels)
+        both = np.concatenate([clean, random])
+        template, least = _NO_BETTER, both.max() + (max(np.ptp(both), abs(both.max())) / 4 or 1)
+    figures = {"clean": clean.mean(), "random": random.mean(), "least": least, **sampling}
+    retention = _retention(is_for_release, has_pixels, attack)
+    return (_THRESHOLDS + template).format(**figures) + retention
 
 
-def unmeasured(is_for_release: bool, *, has_pixels: bool) -> str:
-    """The requirements of a victim that cannot be played yet."""
-    return _UNMEASURED + _retention(is_for_release, has_pixels)
+def unmeasured(
+    is_for_release: bool,
+    *,
+    has_pixels: bool,
+    attack: str = "pgd",
+    worst_return: float | None = None,
+) -> str:
+    """The requirements of a victim whose return is not known."""
+    worst = _NO_WORST if worst_return is None else f"worst_return: {worst_return:g}"
+    return _UNMEASURED.format(worst_return=worst) + _retention(is_for_release, has_pixels, attack)
 
 
-def _retention(is_for_release: bool, has_pixels: bool) -> str:
-    attack = "auto" if is_for_release else "pgd"
+def _retention(is_for_release: bool, has_pixels: bool, attack: str) -> str:
+    attack = "auto" if is_for_release else attack
     attack = attack if has_pixels else f"{{name: {attack}, scale: std}}"
     budget = "2/255" if has_pixels else "0.01  # of each feature's standard deviation"
     return _RETENTION.format(attack=attack, budget=budget)

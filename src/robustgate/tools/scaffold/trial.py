@@ -1,24 +1,81 @@
-"""The first episodes of a new victim, what they say about its set-up, and a robot's first gate."""
+"""The first episodes of a new victim, as many as fit in the time, and what they say about it."""
 
-import json
+import math
 import time
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from statistics import median
+from typing import Literal
 
 import gymnasium
 import numpy as np
 import torch
+from scipy.stats import t as student
 
 from robustgate.core.errors import GateError
-from robustgate.envs.outcomes import summaries
-from robustgate.envs.robot.simulator import Robot
+from robustgate.core.pace import duration
 from robustgate.envs.settings import EnvSpec
+from robustgate.envs.traces import Trace
+from robustgate.evaluation.canary import play_traced
 from robustgate.evaluation.records import CLEAN, RANDOM
 from robustgate.evaluation.rollout import Step
 from robustgate.evaluation.runner import Runner
+from robustgate.evaluation.seeding import require_seeded
 
-EPISODES = 8
-_MOST_STEPS, _MOST_SECONDS = 10_000, 20
+EPISODES, _FIRST_EPISODES = 8, 2
+SECONDS = 105
+"""From the start of the command. The rest of two minutes is for its last step and the files."""
+_SECONDS_A_REPORT, _SECONDS_TO_SHOW_A_PACE = 5, 3
+_MOST_STEPS, _MOST_SECONDS = 10_000, 40  # of an episode with no declared limit
+_NEVER_END_EARLY = ("dmc", "metaworld")
+_CLEARLY_LONGER = 1.25
+_LEAST_LEAD, _ERROR = 0.05, 0.025
+
+
+class _OutOfTime(BaseException):
+    """An `Exception` would be blamed on the victim."""
+
+
+class Clock:
+    """Reports progress, and ends any episodes that outlast the time."""
+
+    def __init__(self, started: float, say: Callable[[str], None]) -> None:
+        self._started, self.say, self._said = started, say, started
+        self._activity, self._steps, self._is_limited = "", 0, False
+
+    @property
+    def left(self) -> float:
+        return self._started + SECONDS - time.monotonic()
+
+    def timing(self, runner: Runner) -> Runner:
+        """Return a runner whose every step comes past this clock."""
+        environment = replace(runner.loaded.environment, on_step=self._tick)
+        timed = runner.on(replace(runner.loaded, environment=environment), runner.sampling)
+        timed.announce = self._begin
+        return timed
+
+    @contextmanager
+    def limited(self) -> Iterator[None]:
+        """Leave the block, with no error, at the first step after the time is up."""
+        self._is_limited = True
+        try:
+            with suppress(_OutOfTime):
+                yield
+        finally:
+            self._is_limited = False
+
+    def _begin(self, activity: str) -> None:
+        self._activity, self._steps = activity, 0
+
+    def _tick(self) -> None:
+        now, self._steps = time.monotonic(), self._steps + 1
+        if now - self._said >= _SECONDS_A_REPORT:
+            self._said = now
+            self.say(f"{now - self._started:4.0f} s  {self._activity}: step {self._steps}")
+        if self._is_limited and self.left < 0:
+            raise _OutOfTime
 
 
 def _has_time_limit(env: EnvSpec) -> bool:
@@ -27,179 +84,129 @@ def _has_time_limit(env: EnvSpec) -> bool:
     return bool(declared or env.suite != "gymnasium" or getattr(registered, "max_episode_steps", 0))
 
 
-def require_episodes_end(runner: Runner) -> None:
-    """Many tasks with no declared limit end by themselves, so only playing one can tell."""
-    env, started = runner.loaded.spec.env, time.monotonic()
+@dataclass
+class Trial:
+    runner: Runner
+    clock: Clock
+    clean: list[float] = field(default_factory=list)
+    random: list[float] = field(default_factory=list)
+    """The returns of whole episodes."""
+    seconds_a_step: float = math.nan
+    seconds_an_episode: float = math.inf
+    """Of the victim."""
+    _traces: list[Trace] = field(default_factory=list)
 
-    def watch(step: Step) -> None:
-        is_slow = len(block) == 1 and time.monotonic() - started > _MOST_SECONDS
-        if is_slow or step.timestep.step >= _MOST_STEPS:
-            raise GateError(
-                f"{env.id} declares no time limit, and an episode was still running after "
-                f"{step.timestep.step} steps. Set `env.max_steps` to the length of the task."
+    def run(self) -> None:
+        """Play two episodes of each kind, and then as many more as their pace allows."""
+        runner, clock = self.runner, self.clock
+        with clock.limited():
+            self._play_victim(_FIRST_EPISODES)
+            random_seconds = self._play_random(_FIRST_EPISODES)
+            self._play_random(self._fitting(random_seconds, 0.25))
+            self._play_victim(self._fitting(self.seconds_an_episode, 0.75))
+            # The gate checks these too, so nothing is lost if the time ends first.
+            runner.announce("checking that the environment follows its seed")
+            require_seeded(runner.loaded.environment, self._traces[:4])
+            runner.is_exact(CLEAN)
+
+    def _fitting(self, seconds_an_episode: float, share_of_time: float) -> int:
+        more = share_of_time * self.clock.left / max(seconds_an_episode, 1e-9)
+        return int(min(max(more, 0), EPISODES - _FIRST_EPISODES))
+
+    def _blocks(self, first: int, count: int) -> list[range]:
+        episodes, size = range(first, first + count), self.runner.loaded.spec.max_batch or EPISODES
+        return [episodes[start : start + size] for start in range(0, count, size)]
+
+    def _play_random(self, count: int) -> float:
+        """Return the seconds that an episode took."""
+        started = time.monotonic()
+        for block in self._blocks(len(self.random), count):
+            self.random += [record.total_reward for record in self.runner.watch(RANDOM, block)]
+        return (time.monotonic() - started) / max(count, 1)
+
+    def _play_victim(self, count: int) -> None:
+        runner = self.runner
+        for block in self._blocks(len(self.clean), count):
+            runner.announce(f"clean, episodes {block.start + 1} to {block.stop}")
+            started, seeds = time.monotonic(), runner.seeds(block)
+            traces, episode_stats = play_traced(
+                runner.loaded.environment, runner.shipped, seeds, self._pacer(block)
             )
+            self._traces += traces
+            self.clean += [stats.total_reward for stats in episode_stats]
+            self.seconds_an_episode = (time.monotonic() - started) / len(block)
 
-    for block in () if _has_time_limit(env) else (range(1), range(1, EPISODES)):
-        runner.watch(CLEAN, block, watch)
+    def _pacer(self, block: range) -> Callable[[Step], None]:
+        """Return a watcher that gives up on episodes which will not end in time, or ever."""
+        env, times = self.runner.loaded.spec.env, list[float]()
+        has_limit = _has_time_limit(env)
 
+        def watch(step: Step) -> None:
+            times.append(time.monotonic())
+            seconds = times[-1] - times[0]
+            is_slow = not block.start and seconds > _MOST_SECONDS
+            if not has_limit and (is_slow or step.timestep.step >= _MOST_STEPS):
+                raise GateError(
+                    f"{env.id} declares no time limit, and an episode was still running after "
+                    f"{step.timestep.step} steps. Set `env.max_steps` to the length of the task."
+                )
+            if self.clean or len(times) < 3 or seconds < _SECONDS_TO_SHOW_A_PACE:
+                return
+            pace = median(later - earlier for earlier, later in pairwise(times[-100:]))
+            self.seconds_a_step = pace / len(block)
+            least_steps = (env.max_steps or 0) if env.suite in _NEVER_END_EARLY else 0
+            if pace * (least_steps - len(times)) > _CLEARLY_LONGER * max(self.clock.left, 0):
+                raise _OutOfTime
 
-def returns_of(runner: Runner) -> tuple[np.ndarray, np.ndarray]:
-    """The victim's, and those of random actions."""
-    records = runner.records([CLEAN, RANDOM], EPISODES)
-    clean, random = (np.array([each.total_reward for each in rows]) for rows in records.values())
-    return clean, random
-
-
-def remarks_on(runner: Runner, clean: np.ndarray, random: np.ndarray) -> list[str]:
-    remarks = [
-        f"clean return over {len(clean)} episodes: {clean.mean():.4g} (SD {clean.std():.3g}); "
-        f"random actions: {random.mean():.4g}"
-    ]
-    if clean.mean() - random.mean() <= 2 * np.hypot(clean.std(), random.std()) / np.sqrt(EPISODES):
-        remarks.append(
-            "warning: that is no better than random. Check the environment and wrappers."
-        )
-    starts, env = runner.loaded.examples, runner.loaded.spec.env
-    if torch.equal(starts[0], starts[1]) and not np.ptp(clean) and not env.deterministic:
-        remarks.append(
-            "warning: the episodes were all alike, so they count as one. Make the environment use "
-            "its seed. If the task really has one start, set `env.deterministic: true` in the "
-            "victim file, as --set env.deterministic=true does."
-        )
-    return remarks
-
-
-_SENSOR_NOISE = {
-    "base_lin_vel": 0.1,
-    "base_ang_vel": 0.2,
-    "projected_gravity": 0.05,
-    "joint_pos": 0.01,
-    "joint_pos_rel": 0.01,
-    "joint_vel": 1.5,
-    "joint_vel_rel": 1.5,
-}
-"""MuJoCo Playground's."""
-
-_CANNOT_WALK = """\
-warning: the robot cannot walk, even with no fault, so its gate will fail. The usual causes:
-  1. Joint order. The policy's is taken to be: {joints}.
-     If it is not, list the joints in the policy's order under `env.joints`.
-  2. Another scene than the policy was trained for: its joints, armature or torque limits.
-  3. The observation: its terms, their order, scales or history. Now {layout}.
-  4. The gains, the action's scale, the default pose or the control period.
-  5. A normaliser that the export lost."""
-
-_FALLS = """\
-  - name: {name}
-    check: violation_rate
-    violation: terminated
-{threat}    max: 10%
-"""
-_GATE = """\
-episodes: {{min: 40, max: 80}}  # 40 without a fall show that under 10% fall
-worst_return: 0  # rewards are never negative
-requirements:
-  - name: Follows its command
-    check: signal
-    signal: speed_error
-    over: mean
-    quantile: 0.9  # of the episodes
-    max: {tolerance:.2g}  # m/s
-  - name: Walks upright
-    check: signal
-    signal: tilt
-    over: max
-    max: 20  # degrees, in every episode
-"""
-_BREAKING_POINT = """\
-  - name: {name}
-    check: breaking_point
-    fault: {fault}
-    range: [0, {most:g}]  # {unit}
-    holds: {{check: violation_rate, violation: terminated, max: 10%}}
-    min: {least:g}
-"""
-
-
-def _fault(name: str, severity: float, unit: str) -> str:
-    return f"    fault: {name}\n    severity: {severity:g}  # {unit}\n"
-
-
-@dataclass(frozen=True)
-class Walk:
-    robot: Robot
-    falls: int
-    seconds: float
-    distance: float
-    speed_error: float
-
-    @classmethod
-    def take(cls, runner: Runner, robot: Robot) -> Self:
-        records = runner.records([CLEAN], EPISODES)[CLEAN]
-        return cls(
-            robot,
-            sum(each.terminated for each in records),
-            float(np.mean([each.steps for each in records]) * robot.rig.control_dt),
-            float(summaries("distance", "last", records).mean()),
-            float(summaries("speed_error", "mean", records).mean()),
-        )
+        return watch
 
     @property
-    def tolerance(self) -> float:
-        """Under what a robot that stands still would score, unless it is told to."""
-        speeds = [np.abs(each).mean() for each in (self.robot.rig.facts.command or ())[:2]]
-        return max(0.6 * float(np.hypot(*speeds)), 0.1)
-
-    @property
-    def went_well(self) -> bool:
-        return self.falls < EPISODES / 4 and self.speed_error <= self.tolerance
+    def outcome(self) -> Literal["better", "no better", "unknown"]:
+        """How the victim compares with random actions."""
+        clean, random = np.array(self.clean), np.array(self.random)
+        if min(len(clean), len(random)) < _FIRST_EPISODES:
+            return "unknown"
+        lead = clean.mean() - random.mean()
+        if lead <= _LEAST_LEAD * max(abs(clean.mean()), abs(random.mean())):
+            return "no better"
+        if lead > _welch_margin(clean, random):
+            return "better"
+        return "no better" if len(clean) == len(random) == EPISODES else "unknown"
 
     def remarks(self) -> list[str]:
-        assert self.robot.layout is not None
-        told = (
-            f"over {EPISODES} episodes it walked {self.distance:.2f} m in {self.seconds:.1f} s on "
-            f"average, {self.speed_error:.2f} m/s off its command, and fell in {self.falls}"
-        )
-        joints, layout = ", ".join(self.robot.rig.joints.names), self.robot.layout.described
-        if self.went_well:
-            return [told]
-        return [told, _CANNOT_WALK.format(joints=joints, layout=layout)]
-
-    def requirements(self, is_for_release: bool) -> str:
-        rig = self.robot.rig
-        load = float(f"{min(5, rig.model.body_subtreemass[rig.base] / 5):.1g}")
-        terms = [each.key for each in rig.facts.observations or ()]
-        noise = json.dumps({x: _SENSOR_NOISE[x] for x in terms if x in _SENSOR_NOISE})
-        scale = noise.replace('"', "")
-
-        def sensors(attack: str, share: float) -> str:
-            return (
-                f"    attack:\n      name: {attack}\n      scale: {scale}\n"
-                f"    budget: {share:g}  # times each term's scale, in its own units\n"
-            ) * (scale != "{}")
-
-        threats = {
-            "Stays up when shoved": _fault("push", 0.5, "m/s"),
-            "Carries a load": _fault("payload", load, "kg"),
-            "Stays up on a slippery floor": _fault("friction", 0.5, "the share of friction lost"),
-            "Tolerates lag": _fault("latency", 20, "ms"),
-            "Walks on tired motors": _fault("weak_motors", 0.1, "the share of strength lost"),
-            "Tolerates noisy sensors": sensors("noise", 1),
-        }
-        limits = []
-        if is_for_release:
-            threats = {
-                "Walks on a slope": _fault("slope", 5, "degrees"),
-                "Withstands the worst sensor errors": sensors("auto", 0.25),
-            }
-            limits = [
-                ("The hardest shove that it takes", "push", 0.5, 3, "m/s"),
-                ("The heaviest load that it carries", "payload", load, 6 * load, "kg"),
-                ("The longest lag that it tolerates", "latency", 20, 120, "ms"),
-            ]
-        falls = [_FALLS.format(name=name, threat=each) for name, each in threats.items() if each]
-        points = [
-            _BREAKING_POINT.format(name=name, fault=fault, least=least, most=most, unit=unit)
-            for name, fault, least, most, unit in limits
+        env, clean = self.runner.loaded.spec.env, np.array(self.clean)
+        if not self.clean:
+            whole = self.seconds_a_step * (env.max_steps or math.nan)
+            pace = f": one takes about {duration(whole)}" if math.isfinite(whole) else ""
+            return [f"no episode fits in the two minutes that init takes{pace}"]
+        random = f"{np.mean(self.random):.4g}" if self.random else "not measured"
+        remarks = [
+            f"clean return over {len(clean)} episodes: {clean.mean():.4g} (SD {clean.std():.3g}); "
+            f"random actions: {random}"
         ]
-        return "".join([_GATE.format(tolerance=self.tolerance), *falls, *points])
+        if self.outcome == "no better":
+            remarks.append(
+                "warning: that is no better than random, so the gate will fail. Check the "
+                "environment and wrappers."
+            )
+        elif self.outcome == "unknown":
+            remarks.append("warning: so few episodes do not show that it is better than random.")
+        starts = self.runner.loaded.examples
+        is_alike = len(clean) > 1 and torch.equal(starts[0], starts[1]) and not np.ptp(clean)
+        if is_alike and not env.deterministic:
+            remarks.append(
+                "warning: the episodes were all alike, so they count as one. Make the environment "
+                "use its seed. If the task really has one start, set `env.deterministic: true` in "
+                "the victim file, as --set env.deterministic=true does."
+            )
+        return remarks
+
+
+def _welch_margin(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the difference of means that chance exceeds only rarely."""
+    sizes = np.array([len(first), len(second)])
+    variances = np.array([first.var(ddof=1), second.var(ddof=1)]) / sizes
+    if not variances.any():
+        return 0.0
+    freedom = 1 / ((variances / variances.sum()) ** 2 / (sizes - 1)).sum()
+    return float(student.ppf(1 - _ERROR, freedom) * np.sqrt(variances.sum()))
