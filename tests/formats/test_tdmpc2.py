@@ -87,10 +87,10 @@ def state_dict(parts, critics, layout):
     return weights
 
 
-def gate(weights, folder, **env):
+def gate(weights, folder, device="cpu", **env):
     torch.save({"model": weights}, folder / "agent.pt")
     victim = {"format": "tdmpc2", "checkpoint": str(folder / "agent.pt"), "planner": SMALL}
-    return Gate(victim | {"env": {"id": "dmc/walker-walk", **env}}, device="cpu", episodes=2)
+    return Gate(victim | {"env": {"id": "dmc/walker-walk", **env}}, device=device, episodes=2)
 
 
 @pytest.mark.parametrize("layout", ["separate layers", "numbered critics", "tensordict"])
@@ -159,6 +159,21 @@ def test_plans_are_scored_on_the_models_device(tmp_path):
     belief = victim.observe(torch.zeros(2, 24, device="meta"), None, noise)
     scores = victim.score_plans(belief, plans, noise)
     assert (scores.device.type, scores.shape) == ("meta", (2, 5))
+
+
+@pytest.mark.cuda
+def test_plans_are_scored_on_a_gpu_as_on_the_cpu(gpu, tmp_path):
+    weights, scores = state_dict(*build(), "tensordict"), []
+    observation, plans = torch.randn(4, 24), torch.rand(4, 5, 3, 6)
+    for device in ("cpu", gpu):
+        loaded, noise = (
+            gate(weights, tmp_path, device, max_steps=3),
+            Noise.from_seeds(range(4), device),
+        )
+        belief = loaded.victim.observe(observation.to(device), None, noise)
+        scores.append(loaded.victim.score_plans(belief, plans.to(device), noise).cpu())
+    assert torch.allclose(*scores, atol=1e-4)
+    assert loaded.cvar(attack="persistent", objective="latent", budget=0.1).measure().value > 0
 
 
 def test_a_trained_agent_gives_its_authors_outputs(external):
