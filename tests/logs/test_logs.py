@@ -49,6 +49,31 @@ def test_a_dreamer_action_comes_before_the_observation_of_its_row(tmp_path):
     assert_actions_follow(open_log(tmp_path), lambda observations: -observations[..., 0])
 
 
+@pytest.mark.parametrize("kind", ["continuous", "index", "one-hot"])
+def test_the_chunks_of_a_dreamerv3_replay_become_episodes(tmp_path, kind):
+    step = np.arange(14)
+    seen, choice = step[:, None] / 10, step % 3
+    action = {"continuous": -seen, "index": choice, "one-hot": np.eye(3)[choice]}[kind]
+    is_last = np.isin(step, (7, 13))
+    action[is_last] = 0
+    arrays = {"position": seen, "action": action, "is_first": step % 8 == 0, "is_last": is_last}
+    arrays |= {"dyn/deter": np.ones((14, 4)), "stepid": np.ones((14, 20), np.uint8)}
+    # The second is saved twice, and as in 2023 with its unfilled rows.
+    for time, own, following, start, length in ("1ab05", "2b053", "2b059"):
+        rows = {key: array[int(start) :] for key, array in arrays.items()}
+        name = f"20250101T00000{time}F1-{own * 22}-{following * 22}-{length}"
+        np.savez(tmp_path / f"{name}.npz", **rows)
+    log = open_log(tmp_path)
+    assert log.lengths == [7, 5]
+    for index, rows in enumerate((step[:7], step[8:13])):
+        episode = log.episode(index)
+        assert list(episode.observation) == ["position"]
+        np.testing.assert_array_equal(episode.observation["position"], seen[rows])
+        expected = (-seen).clip(-1, 1) if kind == "continuous" else choice
+        np.testing.assert_array_equal(episode.action, expected[rows])
+    assert log.actions == (spaces.Box(-1, 1) if kind == "continuous" else spaces.Discrete(3))
+
+
 def write_minari(tmp_path, monkeypatch):
     import minari
     from minari.data_collector import EpisodeBuffer

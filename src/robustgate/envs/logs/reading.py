@@ -1,6 +1,7 @@
 """Opens a log of any format, and cuts short windows from it."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,7 +37,8 @@ def open_log(path: Path, trust: bool = False) -> Log:
     elif data := [each for each in (path / "data", path) if (each / "metadata.json").is_file()]:
         log = MinariLog(data[0], trust)
     elif files := sorted(path.glob("*.npz")):
-        log = DreamerLog(files)
+        is_replay = all(_CHUNK.fullmatch(file.stem) for file in files)
+        log = ReplayLog(files) if is_replay else DreamerLog(files)
     if log is None or not any(log.lengths):
         raise GateError("it is empty")
     return log
@@ -109,6 +111,11 @@ def _states(episode: LoggedEpisode, keys: tuple[str, ...]) -> np.ndarray:
 _NOT_OBSERVED = ("reward", "discount", "logprob", "reset", "id", "stepid")
 
 
+def _is_one_hot(actions: np.ndarray) -> bool:
+    is_wide = actions.ndim > 1 and actions.shape[-1] > 1
+    return is_wide and bool(np.isin(actions, (0, 1)).all() and (actions.sum(-1) == 1).all())
+
+
 class DreamerLog:
     """One `.npz` an episode. Its action t is the one that led to observation t."""
 
@@ -120,8 +127,8 @@ class DreamerLog:
             with np.load(file) as arrays:
                 action = arrays["action"][1:]
             self.lengths.append(len(action))
-            is_one_hot &= bool(np.isin(action, (0, 1)).all() and (action.sum(-1) == 1).all())
-        if is_one_hot and action.shape[-1] > 1:
+            is_one_hot &= _is_one_hot(action)
+        if is_one_hot:
             self.actions = spaces.Discrete(action.shape[-1])
         else:
             self.actions = spaces.Box(-1, 1, action.shape[1:])
@@ -137,6 +144,66 @@ class DreamerLog:
         }
         is_discrete = isinstance(self.actions, spaces.Discrete)
         return LoggedEpisode(observation, action.argmax(1) if is_discrete else action)
+
+
+_CHUNK = re.compile(r"\d{8}T\w+-(?P<id>\w{22})-(?P<next>\w{22})-(?P<length>\d+)")
+_NOT_SENSED = re.compile(r"action$|consec$|deter$|stoch$|is_|log[_/]|(enc|dyn|dec)/")
+
+
+class ReplayLog:
+    """The JAX DreamerV3's `replay` folder. Its action t follows observation t.
+
+    Each environment's steps run on from one chunk into the next, whose id is in the file's name.
+    """
+
+    actions: Space
+
+    def __init__(self, files: list[Path]) -> None:
+        names = [(name, file) for file in files if (name := _CHUNK.fullmatch(file.stem))]
+        # A chunk that was still filling may have been saved several times.
+        names.sort(key=lambda pair: int(pair[0]["length"]))
+        chunks = {name["id"]: (name, file) for name, file in names}
+        self._episodes: list[list[tuple[Path, np.ndarray]]] = []
+        running: dict[str, list[tuple[Path, np.ndarray]]] = {}
+        choices, is_one_hot = 0, True
+        for name, file in sorted(chunks.values(), key=lambda pair: pair[1].name):  # oldest first
+            length, episode = int(name["length"]), running.pop(name["id"], None)
+            with np.load(file) as arrays:
+                is_first, is_last = arrays["is_first"][:length], arrays["is_last"][:length]
+                action = arrays["action"][:length][~is_last]  # the last step's is padding
+            for rows in filter(len, np.split(np.arange(length), np.flatnonzero(is_first))):
+                if episode is None or is_first[rows[0]]:
+                    episode = []
+                    self._episodes.append(episode)
+                episode.append((file, rows[~is_last[rows]]))
+            if episode:
+                running[name["next"]] = episode
+            choices = max(choices, int(action.max(initial=0)) + 1)
+            is_one_hot &= _is_one_hot(action)
+        self.lengths = [sum(len(rows) for _, rows in episode) for episode in self._episodes]
+        if action.dtype.kind in "iu":
+            self.actions = spaces.Discrete(choices)
+        elif is_one_hot:
+            self.actions = spaces.Discrete(action.shape[-1])
+        else:
+            self.actions = spaces.Box(-1, 1, action.shape[1:])
+
+    def episode(self, index: int) -> LoggedEpisode:
+        pieces, actions = [], []
+        for file, rows in self._episodes[index]:
+            with np.load(file) as arrays:
+                keys = [
+                    key for key in arrays if not (key in _NOT_OBSERVED or _NOT_SENSED.match(key))
+                ]
+                pieces.append({key: arrays[key][rows] for key in keys})
+                actions.append(arrays["action"][rows])
+        action = np.concatenate(actions)
+        if isinstance(self.actions, spaces.Box):
+            action = action.clip(-1, 1)  # it is stored as it was drawn
+        elif action.ndim > 1:
+            action = action.argmax(1)
+        seen = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+        return LoggedEpisode(seen, action)
 
 
 def _require_no_code(described: dict[str, object]) -> None:
