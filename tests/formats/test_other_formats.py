@@ -250,7 +250,8 @@ def test_a_checkpoint_saved_on_cuda(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "kind", ["sb3", "r2dreamer", "tdmpc2", "dreamerv3_torch", "cleanrl", "rsl_rl", "onnx"]
+    "kind",
+    ["sb3", "dreamerv3", "r2dreamer", "tdmpc2", "dreamerv3_torch", "cleanrl", "rsl_rl", "onnx"],
 )
 def test_damaged_checkpoints_raise_only_our_own_errors(tmp_path, kind):
     draw, path = random.Random(0), tmp_path / "checkpoint"

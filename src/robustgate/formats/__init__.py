@@ -11,6 +11,7 @@ FORMATS.update(
     torchscript=builtin.ExportedSpec,
     torch_module=builtin.ExportedSpec,
     python=python.PythonSpec,
+    dreamerv3=builtin.DreamerV3Spec,
     dreamerv3_torch=builtin.DreamerV3TorchSpec,
     r2dreamer=builtin.R2DreamerSpec,
     tdmpc2=builtin.TdMpc2Spec,

@@ -31,6 +31,7 @@ from robustgate.formats.keys import (
     require_trust,
 )
 from robustgate.formats.rsl_rl_config import RSL_RL_CONFIG, Config, config_beside
+from robustgate.formats.variants import refuse_variants
 
 if TYPE_CHECKING:
     from robustgate.envs.batch import Environment
@@ -48,6 +49,14 @@ _ARCHIVES = {
 _RSL_RL_CLASSES = r"(.*[.:])?((ActorCritic|StudentTeacher)(Recurrent)?|(MLP|RNN)Model)"
 _TDMPC2_STEPS = {"dmc": 500, "metaworld": 100}
 _TDMPC2_PLANNER = dict(name="mppi", horizon=3, samples=512, elites=64, std=2.0, policy_samples=24)
+
+
+def _refuse_other_dreamers(checkpoint: Path) -> None:
+    from robustgate.formats.dreamerv3.run import recognise
+
+    refuse_variants(checkpoint)
+    if found := recognise(checkpoint):
+        raise GateError(f"{shown(checkpoint)} is {found.description}. Set `format: dreamerv3`.")
 
 
 class CleanRlSpec(NormalizedSpec):
@@ -73,6 +82,43 @@ class CleanRlSpec(NormalizedSpec):
         return load(self, environment)
 
 
+class DreamerV3Spec(WithConfig):
+    USUAL_CONFIG = "config.yaml"
+
+    config: FilePath | None = None
+    env: SerializeAsAny[EnvOverrides] = EnvOverrides()
+
+    @classmethod
+    def recognise(cls, name: str, file: SavedFile) -> Recognised | None:
+        from robustgate.formats.dreamerv3.run import recognise
+
+        return recognise(file.path)
+
+    def with_checkpoint(self, candidate: Path) -> Self:
+        """A save's own config lies some folders above it, wherever this one's is kept."""
+        from robustgate.formats.dreamerv3.run import config_for
+
+        if (
+            self.config
+            and candidate != self.checkpoint
+            and (own := config_for(candidate)).is_file()
+        ):
+            return VictimSpec.with_checkpoint(self, candidate).model_copy(update={"config": own})
+        return super().with_checkpoint(candidate)
+
+    def complete(self) -> VictimSpec:
+        from robustgate.formats.dreamerv3.run import complete
+
+        refuse_variants(self.checkpoint)
+        return complete(self, self.config)
+
+    def load(self, environment: Environment) -> object:
+        from robustgate.formats.dreamerv3.agent import load
+
+        assert self.config is not None
+        return load(self.checkpoint, self.config, environment)
+
+
 class DreamerV3TorchSpec(WithoutConfig):
     WEIGHT_NAMES: ClassVar[str | None] = r"\b_wm\.dynamics\."
 
@@ -82,6 +128,7 @@ class DreamerV3TorchSpec(WithoutConfig):
     def complete(self) -> VictimSpec:
         from robustgate.formats.dreamerv3_torch import complete
 
+        _refuse_other_dreamers(self.checkpoint)
         return complete(self)
 
     def load(self, environment: Environment) -> object:
@@ -150,6 +197,7 @@ class R2DreamerSpec(WithConfig):
     def complete(self) -> VictimSpec:
         from robustgate.formats.r2dreamer import complete
 
+        _refuse_other_dreamers(self.checkpoint)
         return complete(self, self.config)
 
     def load(self, environment: Environment) -> object:
@@ -309,6 +357,7 @@ class TdMpc2Spec(WithoutConfig):
         """Fill in TD-MPC2's own wrappers and planner, which its checkpoints do not record."""
         from robustgate.formats.tdmpc2 import read_weights
 
+        refuse_variants(self.checkpoint)
         weights, suite = read_weights(self.checkpoint), self.env.suite
         trained: dict[str, Any] = {}
         if suite in _TDMPC2_STEPS:

@@ -16,6 +16,7 @@ from robustgate.formats.weights import Weights
 
 _EPSILON, _SMALLEST_MAP = 1e-3, 4
 _CNN, _MLP = "_wm.encoder._cnn.layers", "_wm.encoder._mlp.layers.Encoder_"
+_ACTOR = "_task_behavior.actor.layers.Actor_"
 _FOR_TRAINING_ONLY = (
     *("_wm.heads.decoder.", "_wm.heads.cont.", "_expl_behavior.", "_task_behavior._"),
     *("_task_behavior.ema_vals", "_task_behavior.actor.std_layer."),
@@ -124,6 +125,18 @@ def _image_side(weights: Weights) -> int | None:
     return _SMALLEST_MAP * 2**stages if stages else None
 
 
+def _require_categorical(weights: Weights) -> None:
+    """A Gaussian latent has a mean and a spread for each of its values."""
+    names = ("_wm.dynamics.W", "_wm.dynamics._obs_stat_layer.bias", f"{_ACTOR}linear0.weight")
+    if all(name in weights for name in names):
+        deter, statistics, features = (weights.shape(name)[-1] for name in names)
+        if statistics == 2 * (features - deter):
+            raise GateError(
+                "the checkpoint has a Gaussian latent (dyn_discrete: 0), and only a categorical "
+                "one can be rebuilt. Load it with `format: python`."
+            )
+
+
 def complete(spec: WithoutConfig) -> WithoutConfig:
     path = spec.checkpoint / "latest.pt" if spec.checkpoint.is_dir() else spec.checkpoint
     weights, trained = read_agent(path), dict[str, Any]()
@@ -138,6 +151,7 @@ def complete(spec: WithoutConfig) -> WithoutConfig:
 
 def load(checkpoint: Path, environment: Environment, classes: int, discount: float) -> DreamerV3:
     weights = read_agent(checkpoint)
+    _require_categorical(weights)
     side, first = _image_side(weights), f"{_MLP}linear0.weight"
     parts = sorted(environment.sensors.parts, key=lambda part: part.key or "")
     images = [part for part in parts if part.is_image and side]

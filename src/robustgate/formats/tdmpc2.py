@@ -31,7 +31,6 @@ _LOG_STD_RANGE = (-10.0, 2.0)
 _CRITICS_DRAWN = 2
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**18, 2**24
 """The most numbers in a hidden layer while planning. On a CPU they should stay in its cache."""
-_UNSUPPORTED = {"_task_emb.": "multi-task", "_termination.": "episodic"}
 
 
 def _place(name: str) -> tuple:
@@ -233,9 +232,6 @@ def read_weights(checkpoint: Path) -> Weights:
     if not weights.under("_dynamics."):
         raise GateError(f"{shown(checkpoint)} is not a TD-MPC2 checkpoint")
     require_understood(saved.keys() - {"model"} if "model" in saved else (), shown(checkpoint))
-    for prefix, kind in _UNSUPPORTED.items():
-        if weights.under(prefix):
-            raise GateError(f"{kind} TD-MPC2 checkpoints need `format: python`")
     return weights
 
 

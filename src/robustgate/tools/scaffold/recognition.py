@@ -16,8 +16,10 @@ from torch import Tensor
 
 from robustgate.core.errors import GateError, shown
 from robustgate.formats.base import Recognised, SavedFile, controller_formats
+from robustgate.formats.dreamerv3 import run as dreamerv3
 from robustgate.formats.files import require_sound
 from robustgate.formats.sb3.zoo import checkpoint_in
+from robustgate.formats.variants import refuse_variants
 from robustgate.formats.weights import load_tensors
 
 _MOST_LINES, _DEEPEST, _LARGEST_HEADER = 300, 6, 100_000_000
@@ -120,8 +122,11 @@ class _AnyonesFile(SavedFile):
 def recognise(path: Path) -> Recognised:
     """Plain weights that no format knows are left to a factory, and so are `python`."""
     require_sound(path)
+    refuse_variants(path)
     if path.is_dir():
         inside = [path / name for name in ("latest.pt", "weights.pt") if (path / name).is_file()]
+        if not inside and (run := dreamerv3.recognise(path)):
+            return run
         return recognise(inside[0] if inside else checkpoint_in(path))
     file, formats = _AnyonesFile(path), controller_formats()
     for name, model in () if path.suffix.lower() in BARE_WEIGHTS else formats.items():

@@ -1,0 +1,1 @@
+"""Run folders of danijar/dreamerv3, the JAX original, in each of its three generations."""
