@@ -20,6 +20,7 @@ from robustgate.formats.dreamer import Belief, DreamerBase, symexp, symlog
 from robustgate.formats.dreamerv3.run import CURRENT, OF_2023, OF_2024, Config
 from robustgate.formats.r2dreamer import two_hot_mean
 from robustgate.formats.weights import Weights, require_understood, unpickled
+from robustgate.policy.convolutions import SameConvolution
 from robustgate.policy.protocol import Decision, Observation
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -106,11 +107,39 @@ class _BlockLinear(nn.Module):
         return (blocks @ self.kernel).transpose(0, 1).flatten(1) + self.bias
 
 
-class _OnChannelsLast(nn.Sequential):
-    """Gives torch's image layers a view of (batch, height, width, channel)."""
+class _PaddedConvolution(nn.Sequential):
+    """As `SameConvolution`, for any stride. XLA puts the padding's odd row and column last."""
+
+    def __init__(self, weight: nn.Parameter, stride: int, size: list[int]) -> None:
+        outputs, inputs, height, width = weight.shape
+        rows, columns = (
+            max(extent - 1 - (side - 1) % stride, 0)
+            for extent, side in zip((height, width), size, strict=True)
+        )
+        padding = (rows // 2, columns // 2)
+        layer = nn.Conv2d(
+            inputs, outputs, (height, width), stride, padding, bias=False, device="meta"
+        )
+        layer.weight = weight
+        odd = [nn.ZeroPad2d((0, columns % 2, 0, rows % 2))] if rows % 2 or columns % 2 else []
+        super().__init__(*odd, layer)
 
     def forward(self, images: Tensor) -> Tensor:
         return super().forward(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class _Stage(nn.Module):
+    """Takes and gives (batch, height, width, channel)."""
+
+    def __init__(self, convolution: nn.Module, bias: nn.Parameter | None, pools: bool) -> None:
+        super().__init__()
+        self.convolution, self.bias, self.pools = convolution, bias, pools
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.convolution(images)
+        if self.pools:
+            maps = nn.functional.max_pool2d(maps.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+        return maps if self.bias is None else maps + self.bias
 
 
 class _Layers:
@@ -186,21 +215,12 @@ class _Layers:
         hidden = self.stack(names[0], network, self.config.of(network, "layers"))
         return nn.Sequential(*hidden, self.linear(names[1]))
 
-    def _convolution(self, name: str, stride: int, size: list[int]) -> _OnChannelsLast:
-        """With XLA's `SAME` padding, whose odd row and column come last."""
-        kernel = self.weights.take(f"{name}/kernel")
-        height, width, inputs, outputs = kernel.shape
-        rows, columns = (
-            max(extent - 1 - (side - 1) % stride, 0)
-            for extent, side in zip((height, width), size, strict=True)
-        )
-        padding = (rows // 2, columns // 2)
-        layer = nn.Conv2d(inputs, outputs, (height, width), stride, padding, device="meta")
-        weight = kernel.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
-        layer.weight = nn.Parameter(weight, requires_grad=False)
-        layer.register_parameter("bias", self._bias(name, "encoder"))
-        odd = [nn.ZeroPad2d((0, columns % 2, 0, rows % 2))] if rows % 2 or columns % 2 else []
-        return _OnChannelsLast(*odd, layer)
+    def _convolution(self, name: str, stride: int, size: list[int]) -> nn.Module:
+        kernel = self.weights.take(f"{name}/kernel").permute(3, 2, 0, 1)
+        weight = nn.Parameter(kernel.contiguous(memory_format=torch.channels_last), False)
+        if stride == 1 and weight.shape[2] % 2:
+            return SameConvolution(weight)
+        return _PaddedConvolution(weight, stride, size)
 
     def image_encoder(self, size: list[int]) -> tuple[nn.Sequential, int]:
         """With the number of features that it gives."""
@@ -213,13 +233,10 @@ class _Layers:
         for index, name in enumerate(map(self.names.convolution.format, range(count))):
             halves = index > 0 or not config.has_set("encoder", "outer", "debug_outer")
             channels = self.size(name, 3)
-            stage = self._convolution(name, 2 if halves and not pools else 1, size)
-            if halves and pools:
-                if size[0] % 2 or size[1] % 2:
-                    raise GateError(
-                        f"the run's encoder cannot halve the image's sides {count} times"
-                    )
-                stage.append(nn.MaxPool2d(2))
+            convolution = self._convolution(name, 2 if halves and not pools else 1, size)
+            if halves and pools and (size[0] % 2 or size[1] % 2):
+                raise GateError("the run's encoder cannot halve an image of this size so often")
+            stage = _Stage(convolution, self._bias(name, "encoder"), halves and pools)
             layers.extend([stage, *self._activated(name, "encoder")])
             size = [-(-side // 2) for side in size] if halves else size
         return layers.append(nn.Flatten()), channels * math.prod(size)
