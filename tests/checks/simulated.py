@@ -1,5 +1,6 @@
 """Stands in for the simulator alone: the real judge runs on returns drawn from a distribution."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,7 @@ class SimulatedRunner:
     def __init__(self, draw, seed, sampling):
         """`draw(condition, random, count)` gives the returns under a condition."""
         self.sampling = Sampling(**sampling, audit=False)
+        self.early_look = 8
         self.blocks = [range(self.sampling.episodes.max)]
         self.shipped = SimpleNamespace(
             victim=Valued(), filters=(), has_gradients=True, is_discrete=False, plan_length=1
@@ -49,6 +51,9 @@ class SimulatedRunner:
 
     def first_episodes(self, condition, count):
         return self.records([condition], count)[condition]
+
+    def expecting(self, conditions, episodes):
+        return nullcontext()
 
     def differ(self, *conditions, as_seen):
         return True

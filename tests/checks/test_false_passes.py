@@ -85,3 +85,22 @@ def test_a_victim_well_above_the_threshold_passes_and_stops_early(draw):
     findings = simulate(requirement, under_attack(draw), range(40), worst_return=-250)
     assert all(finding.verdict == "pass" for finding in findings)
     assert np.median([finding.episodes for finding in findings]) <= 256 / 2
+
+
+def right_skewed(random, count):
+    return random.exponential(250, count)
+
+
+@pytest.mark.parametrize("draw", [lander, successes, right_skewed])
+@pytest.mark.parametrize("check", ["clean_return", "retention", "cvar"])
+def test_the_early_look_seldom_fails_a_victim_at_its_threshold(check, draw):
+    returns = population(draw)
+    requirement = {
+        "clean_return": {"min": returns.mean()},
+        "retention": {**NOISE, "min": returns.mean() / 250},
+        "cvar": {"alpha": 0.5, "min": cvar(returns, 0.5)},
+    }[check] | {"check": check}
+    drawn = under_attack(draw) if check == "retention" else lambda _, *rest: draw(*rest)
+    sampling = {"worst_return": -250, "episodes": {"min": 16, "max": 16}}
+    findings = simulate(requirement, drawn, range(150), **sampling)
+    assert np.mean([finding.episodes == 8 for finding in findings]) <= 0.025

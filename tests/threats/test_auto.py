@@ -42,7 +42,10 @@ def test_it_is_its_worst_member_and_names_it():
 
 def test_a_cheap_failure_trains_nothing(monkeypatch):
     monkeypatch.setattr(RunnerLab, "fit", None)
-    with pytest.raises(RequirementNotMet, match=r"(?s)pgd on policy.*`learned` was not trained"):
+    with pytest.raises(
+        RequirementNotMet,
+        match=r"(?s)failed under pgd on policy.*more harm: persistent on policy, learned",
+    ):
         Gate(toy(), worst_return=0).retention(attack="auto", budget=0.5).require(min=0.7)
 
 

@@ -99,7 +99,7 @@ def _why_never_shown(case: Case, requirement: Requirement, sampling: Sampling) -
         unit, cure = "episodes", f"Raise `{'episodes' if is_fixed else 'episodes.max'}`"
         while True:  # a higher cap has more looks, which share the error
             raised = Episodes.model_construct(min=enough if is_fixed else episodes.min, max=enough)
-            if enough >= (more := needed(len(raised.looks))):
+            if enough >= (more := needed(1 if requirement.IS_A_COUNT else len(raised.looks))):
                 break
             enough = more
     if cap >= enough:

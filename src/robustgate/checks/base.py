@@ -123,6 +123,8 @@ class Requirement(Spec):
     BOUND: ClassVar[str] = "min"
     TAKES_ENV: ClassVar[bool] = False
     """Whether all its episodes come from `Setup`'s runners, which follow a requirement's `env`."""
+    IS_A_COUNT: ClassVar[bool] = False
+    """Whether its verdict rests on a count of bad episodes, whose looks share the error exactly."""
     AXES: ClassVar[tuple[str, ...]] = ("attack", "objective", "temporal", "budget", "protocol")
     """The keys under which a list makes one case for each value."""
     SEVERITIES: ClassVar[tuple[str, ...]] = ("budget", "budgets")

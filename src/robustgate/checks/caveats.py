@@ -1,6 +1,7 @@
 """What a verdict rests on: the worst episode that is assumed, and how many episodes differ."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from robustgate.checks.evidence import Evidence
@@ -58,6 +59,20 @@ ONE_START = (
     "the task is declared deterministic, so the bound is over the random draws of the victim, the "
     "threat or the floor alone, and says nothing of any other start."
 )
+
+
+def failed_early(episodes: int) -> str:
+    return (
+        f"the failure was clear after {episodes} episodes, so no more were played. For a closer "
+        "figure, set `episodes` to one number."
+    )
+
+
+def not_measured(objectives: Sequence[str]) -> str:
+    return (
+        "this failure ended the check, and these were not measured, though they may do more harm: "
+        f"{', '.join(objectives)}."
+    )
 
 
 def one_episode(env_id: str, episodes: int) -> Obstacle:

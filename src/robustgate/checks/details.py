@@ -175,6 +175,8 @@ class EpisodeDetails(Details):
 
     worst_objective: str | None = None
     objectives: dict[str, ByObjective] = {}
+    unmeasured: list[str] = []
+    """The objectives that were not played, since another had failed."""
     attacked_share: float | None = None
     """Of steps, at which the threat changed something."""
     worst_return: Figure = None
@@ -190,7 +192,8 @@ class EpisodeDetails(Details):
     training: list[TrainingCurve] = []
 
     def basis(self, episodes: int) -> str:
-        worst = f", worst under {self.worst_objective}" if self.worst_objective else ""
+        how = "failed" if self.unmeasured else "worst"
+        worst = f", {how} under {self.worst_objective}" if self.worst_objective else ""
         return super().basis(episodes) + worst
 
     def qualifier(self) -> str:
@@ -199,6 +202,7 @@ class EpisodeDetails(Details):
 
     def lines(self, outcome: Outcome) -> Iterator[str]:
         if values := [f"{name} {number(each.value)}" for name, each in self.objectives.items()]:
+            values += [f"{name} not measured" for name in self.unmeasured]
             yield f"By objective: {', '.join(values)}"
         for each in self.training:
             yield (

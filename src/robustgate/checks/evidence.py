@@ -11,6 +11,7 @@ from robustgate.envs.outcomes import own_metric, success_flag, successes
 from robustgate.envs.settings import SuccessRule
 from robustgate.evaluation.records import RANDOM, Condition, Records
 from robustgate.stats.intervals import Linear, Paired
+from robustgate.stats.spending import exact_level
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,26 @@ class Evidence:
     """Whether no later look will bring more episodes."""
     floor: Condition | None = None
     """Episodes whose scores take the place of the file's `floor`."""
+    looks: tuple[int, ...] = ()
+    """All the counts at which the check may pass, if these episodes are one of its looks."""
+    early_look: int | None = None
+    """One more count, at which it may only fail."""
+    as_seen: frozenset[Condition] = frozenset()
+    """The conditions under which no episode is imagined to be worse than those seen."""
 
     def only(self, episodes: Sequence[int]) -> "Evidence":
         records = {key: [rows[x] for x in episodes] for key, rows in self.records.items()}
-        return replace(self, records=records)
+        return replace(self, records=records, looks=())
+
+    def errors_of_a_count(self, bad_share: float) -> tuple[float, float]:
+        """For the bounds that pass and that fail, if at most this share of episodes may be bad."""
+        if not self.looks:
+            return self.error, self.error
+        allowed, early = 1 - self.sampling.confidence, filter(None, [self.early_look])
+        return (
+            exact_level(self.looks, bad_share, allowed),
+            exact_level((*early, *self.looks), 1 - bad_share, allowed),
+        )
 
     @cached_property
     def _flag(self) -> str | None:
@@ -74,6 +91,8 @@ class Evidence:
         is_random = np.array([bool(condition.stand_in) for condition in self.records])
         best = 1.0 if self.metric == "success" else scores[:, ~is_random].max()
         worst = np.minimum(self.worst, scores.min(axis=0))
+        is_seen = [condition in self.as_seen for condition in self.records]
+        worst = np.where(is_seen, scores.min(axis=0), worst)
         is_exact = np.array([condition in self.exact for condition in self.records])
         own_best = np.where(is_random | is_exact, scores.max(axis=0), best)
         return Paired(scores, np.where(is_exact, scores[0], worst), own_best)

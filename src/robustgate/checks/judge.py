@@ -1,9 +1,13 @@
-"""Samples in growing looks until every trial has passed, one has not, or the cap is reached."""
+"""Samples in growing looks until every trial has passed, one has not, or the cap is reached.
+
+A check ends at its first failure, which a small look before the others may already show.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,10 +29,17 @@ from robustgate.checks.exposure import (
 )
 from robustgate.checks.plan import Obstacle, Plan, Reading, Trial
 from robustgate.config.base import is_import_path
+from robustgate.core.errors import GateError
 from robustgate.core.imports import import_object
 from robustgate.envs.outcomes import require_breakable
 from robustgate.evaluation.records import CLEAN, RANDOM, Condition, Records
-from robustgate.stats.decision import Verdict, decide, episodes_needed, error_per_look
+from robustgate.stats.decision import (
+    Verdict,
+    decide,
+    episodes_needed,
+    error_of_early_look,
+    error_per_look,
+)
 from robustgate.stats.intervals import Interval
 
 if TYPE_CHECKING:
@@ -45,6 +56,8 @@ class Look(NamedTuple):
     error: float
     """The chance that one bound at this look is wrong. All looks share the file's error."""
     is_last: bool
+    is_early: bool = False
+    """Whether it comes before `episodes.min`. It can only fail, so it risks no false pass."""
 
 
 def take_looks(
@@ -78,14 +91,17 @@ def judge(
 ) -> Judged:
     """`has_controls` is false for a step towards a stricter claim, whose own controls cover it."""
     test = _SequentialTest(requirement, runner, has_controls=has_controls)
-    return test.conclude(runner.sampling.episodes.looks, gives_up)
+    return test.judge(gives_up)
 
 
 def measure(
     requirement: ClosedLoop, runner: Runner, episodes: int, limit: float | None = None
 ) -> Judged:
-    """Measure at one of the looks. With a `limit`, report all that stands against meeting it."""
-    return _SequentialTest(requirement, runner, limit).conclude([episodes])
+    """Measure every trial at one of the looks, except that a failure spares any training.
+
+    With a `limit`, report all that stands against meeting it.
+    """
+    return _SequentialTest(requirement, runner, limit).measure(episodes)
 
 
 def require_runnable(requirement: ClosedLoop, runner: Runner) -> Plan:
@@ -95,9 +111,17 @@ def require_runnable(requirement: ClosedLoop, runner: Runner) -> Plan:
         import_object(plan.metric)
     if plan.rule:
         require_breakable(plan.rule, runner.loaded.environment.simulator)
-    for condition in dict.fromkeys(x for trial in plan.trials for x in trial.conditions):
+    for condition in _conditions_of(plan.trials):
         runner.require_runnable(condition)
     return plan
+
+
+def _conditions_of(trials: Iterable[Trial]) -> list[Condition]:
+    return list(dict.fromkeys(condition for trial in trials for condition in trial.conditions))
+
+
+class _TooFew(Exception):
+    """The early look's episodes cannot be read."""
 
 
 class _SequentialTest:
@@ -116,56 +140,139 @@ class _SequentialTest:
         self._attack = next((threat for threat, _ in requirement.threats()), None)
         self._excused: set[Condition] = set()
         """Gradient attacks of an ensemble that proved weak. They must still be withstood."""
+        self._looks: tuple[int, ...] = ()
+        """Those of a verdict. A measurement has none."""
+        self._tried: dict[str | None, Judged] = {}
+        """Each trial's last finding, when it was tried for a failure alone."""
 
-    def conclude(
+    def judge(self, gives_up: Callable[[Judged], bool] | None) -> Judged:
+        counts = self._runner.sampling.episodes.looks
+        if self._requirement.threshold is None:
+            return self.measure(counts[-1])
+        self._looks = counts
+        return self._concluded(self._early_failure() or self._take_looks(counts, gives_up))
+
+    def measure(self, episodes: int) -> Judged:
+        return self._concluded(self._take_looks([episodes]))
+
+    def _take_looks(
         self, counts: Sequence[int], gives_up: Callable[[Judged], bool] | None = None
     ) -> Judged:
         confidence, threshold = self._runner.sampling.confidence, self._requirement.threshold
-        worst = take_looks(counts, confidence, threshold, self._attempt, gives_up)
+        return take_looks(counts, confidence, threshold, self._attempt, gives_up)
+
+    def _concluded(self, worst: Judged) -> Judged:
         if curves := training_curves(self._seen, self._runner):
             worst = replace(worst, details=worst.details.having(training=curves))
         return replace(worst, env_steps=self._env_steps())
+
+    def _early_failure(self) -> Judged | None:
+        if not (episodes := self._runner.early_look):
+            return None
+        error = error_of_early_look(self._runner.sampling.confidence)
+        self._look = Look(episodes, error, is_last=False, is_early=True)
+        with suppress(_TooFew):
+            trials = self._untrained or self._plan.trials
+            if not self._precheck(episodes) and self._any_fails(trials, episodes):
+                found = self._worst_of(self._tried)
+                note = [] if found.details.exact else [caveats.failed_early(episodes)]
+                return replace(found, notes=(*found.notes, *note))
+        return None
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A flag that the first few episodes never report may yet come in the others."""
+        try:
+            yield
+        except GateError:
+            if self._look.is_early:
+                raise _TooFew from None
+            raise
 
     def _attempt(self, look: Look) -> tuple[Judged, bool]:
         self._look = look
         findings: dict[str | None, Judged]
         if obstacle := self._precheck(look.episodes):
-            findings = {None: self._blocked(obstacle, look.episodes)}
-        else:
-            findings = self._try_all(look.episodes, self._findings)
-        self._findings = findings
+            self._findings = {None: self._blocked(obstacle, look.episodes)}
+            return self._findings[None], obstacle.final
+        self._findings = findings = self._try_all(look.episodes)
         settled = [finding.verdict for finding in findings.values() if finding.final]
         is_settled = len(settled) == len(findings) or bool(set(settled) - {Verdict.PASS})
         return self._worst_of(findings), is_settled
 
-    def _try_all(
-        self, episodes: int, earlier: dict[str | None, Judged]
-    ) -> dict[str | None, Judged]:
-        passed = {name: finding for name, finding in earlier.items() if finding.final}
-        self._widen_if_gradients_mislead(episodes)
-        if not earlier and (failed := self._cheap_failure(episodes)):
+    @property
+    def _untrained(self) -> list[Trial]:
+        return [trial for trial in self._plan.trials if not with_goals(trial.conditions)]
+
+    @property
+    def _passed(self) -> dict[str | None, Judged]:
+        """At earlier looks. A pass lapses once an episode is worse than it assumed possible."""
+        lowest = self._lowest_seen() if self._plan.metric == "return" else math.inf
+        return {
+            name: finding
+            for name, finding in self._findings.items()
+            if finding.verdict == Verdict.PASS
+            and ((assumed := finding.details.worst_return) is None or assumed <= lowest)
+        }
+
+    def _open(self, trials: Sequence[Trial]) -> list[Trial]:
+        passed = self._passed
+        return [trial for trial in trials if trial.name not in passed]
+
+    def _try_all(self, episodes: int) -> dict[str | None, Judged]:
+        if failed := self._first_failure(episodes):
             return failed
-
-        def open_trials() -> list[Trial]:
-            trials = [trial for trial in self._plan.trials if trial.name not in passed]
-            self._gather(
-                [condition for trial in trials for condition in trial.conditions], episodes
-            )
-            return trials
-
-        trials = open_trials()
-        # A pass that assumed no episode to be as bad as one of these is tried again.
-        if self._plan.metric == "return":
-            lowest = self._lowest_seen()
-            assumed = {x: finding.details.worst_return for x, finding in passed.items()}
-            passed = {x: passed[x] for x, each in assumed.items() if each is None or each <= lowest}
-            trials = open_trials()
+        trials: list[Trial] = []
+        while trials != (trials := self._open(self._plan.trials)):
+            self._gather(_conditions_of(trials), episodes)
+        passed = self._passed
         return passed | {trial.name: self._try(trial, episodes) for trial in trials}
+
+    def _first_failure(self, episodes: int) -> dict[str | None, Judged]:
+        """If a trial fails before all have been played and audited, return what was found."""
+        if not self._looks:
+            self._widen_if_gradients_mislead(episodes)
+            return self._failure_before_training(episodes)
+        if len(self._plan.trials) == 1:
+            return {}
+        first = self._open(self._untrained)
+        if not self._any_fails(first, episodes):
+            self._widen_if_gradients_mislead(episodes)
+            names = {trial.name for trial in first}
+            rest = [trial for trial in self._open(self._plan.trials) if trial.name not in names]
+            if not self._any_fails(rest, episodes):
+                return {}
+        return self._tried | self._passed
+
+    def _any_fails(self, trials: Sequence[Trial], episodes: int) -> bool:
+        """Play them in turn until one does: the lowest so far first, and any training last."""
+
+        def order(trial: Trial) -> tuple[bool, float]:
+            found = self._tried.get(trial.name)
+            return bool(with_goals(trial.conditions)), self._standing(found) if found else math.inf
+
+        untrained = (trial for trial in trials if not with_goals(trial.conditions))
+        with self._runner.expecting(self._missing(_conditions_of(untrained), episodes), episodes):
+            for trial in sorted(trials, key=order):
+                finding = self._try(trial, episodes, may_pass=False)
+                if self._look.is_early and finding.obstructed:
+                    continue  # so few episodes decide nothing but a plain failure
+                self._tried[trial.name] = finding
+                if finding.verdict == Verdict.FAIL:
+                    return True
+        return False
+
+    def _failure_before_training(self, episodes: int) -> dict[str | None, Judged]:
+        if not 0 < len(cheap := self._untrained) < len(self._plan.trials):
+            return {}
+        self._gather(_conditions_of(cheap), episodes)
+        findings = {trial.name: self._try(trial, episodes) for trial in cheap}
+        return findings if any(x.verdict == Verdict.FAIL for x in findings.values()) else {}
 
     def _widen_if_gradients_mislead(self, episodes: int) -> None:
         if not (wider := self._attack and self._attack.without_trust_in_gradients()):
             return
-        conditions = (condition for trial in self._plan.trials for condition in trial.conditions)
+        conditions = _conditions_of(self._plan.trials)
         greedy = [x for x in conditions if x.threat and x.threat.attack.without_gradients()]
         if not greedy:
             return
@@ -177,35 +284,28 @@ class _SequentialTest:
             widened = self._requirement.model_copy(update={"attack": wider})
             self._plan = widened.plan(self._runner.shipped)
 
-    def _cheap_failure(self, episodes: int) -> dict[str | None, Judged]:
-        """The findings of the members that need no training, if one of them has failed."""
-        cheap = [x for x in self._plan.trials if not with_goals(x.conditions)]
-        if not 0 < len(cheap) < len(self._plan.trials):
-            return {}
-        self._gather([condition for trial in cheap for condition in trial.conditions], episodes)
-        findings = {trial.name: self._try(trial, episodes) for trial in cheap}
-        if all(finding.verdict != Verdict.FAIL for finding in findings.values()):
-            return {}
-        note = "this failure ended the check, so `learned` was not trained. It may do more harm."
-        return {
-            name: replace(finding, notes=(*finding.notes, note))
-            for name, finding in findings.items()
-        }
+    def _wanted(self, conditions: list[Condition]) -> list[Condition]:
+        """A ratio reads random episodes, and so does a mean whose worst episode is unknown."""
+        plan, is_stated = self._plan, self._runner.sampling.worst_return is not None
+        is_spared = is_stated and plan.metric == "return" and not plan.is_ratio
+        return [*conditions, RANDOM] if plan.needs_random and not is_spared else conditions
+
+    def _missing(self, conditions: list[Condition], episodes: int) -> list[Condition]:
+        return [x for x in self._wanted(conditions) if len(self._seen.get(x, ())) < episodes]
 
     def _gather(self, conditions: list[Condition], episodes: int) -> Records:
-        wanted = [*conditions, RANDOM] if self._plan.needs_random else conditions
-        missing = [
-            condition for condition in wanted if len(self._seen.get(condition, ())) < episodes
-        ]
-        self._seen |= self._runner.records(missing, episodes)
-        return {condition: self._seen[condition][:episodes] for condition in wanted}
+        self._seen |= self._runner.records(self._missing(conditions, episodes), episodes)
+        return {x: self._seen[x][:episodes] for x in self._wanted(conditions)}
 
     def _lowest_seen(self) -> float:
         own = (rows for condition, rows in self._seen.items() if condition != RANDOM)
-        return min(record.total_reward for rows in own for record in rows)
+        return min((record.total_reward for rows in own for record in rows), default=math.inf)
 
     def _evidence(self, conditions: list[Condition], episodes: int) -> Evidence:
         records, runner = self._gather(conditions, episodes), self._runner
+        # Against a ratio's failure, the imaginary episode is a clean crash that goes perfectly
+        # under the threat. It would outweigh total collapse in all of a few real episodes.
+        is_lenient = self._look.is_early and self._plan.is_ratio
         return Evidence(
             records,
             runner.sampling,
@@ -215,6 +315,9 @@ class _SequentialTest:
             self._lowest_seen(),
             frozenset(filter(runner.is_exact, records)),
             self._look.is_last,
+            looks=self._looks,
+            early_look=runner.early_look,
+            as_seen=frozenset([CLEAN, RANDOM] if is_lenient else []),
         )
 
     def _distinct(self, evidence: Evidence) -> list[int]:
@@ -230,7 +333,9 @@ class _SequentialTest:
         evidence = self._evidence([CLEAN], episodes)
         distinct = self._distinct(evidence)
         has_repeats = 1 < len(distinct) < episodes
-        return precheck(evidence) or (precheck(evidence.only(distinct)) if has_repeats else None)
+        with self._reading():
+            obstacle = precheck(evidence)
+            return obstacle or (precheck(evidence.only(distinct)) if has_repeats else None)
 
     def _is_exact(self, evidence: Evidence) -> bool:
         return evidence.records.keys() - evidence.exact <= ({RANDOM} - self._in_value())
@@ -265,14 +370,19 @@ class _SequentialTest:
             obstructed=True,
         )
 
-    def _try(self, trial: Trial, episodes: int) -> Judged:
+    def _try(self, trial: Trial, episodes: int, *, may_pass: bool = True) -> Judged:
+        """Unless it `may_pass`, this spares the audits and controls that only a pass needs."""
         evidence = self._evidence(list(trial.conditions), episodes)
         distinct, is_exact = self._distinct(evidence), self._is_exact(evidence)
-        reading, counting = self._read(trial, evidence, distinct)
+        with self._reading():
+            reading, counting = self._read(trial, evidence, distinct)
         if reading.interval is None:
             assert reading.obstacle is not None
             return self._blocked(reading.obstacle, episodes)
         verdict = self._by_interval(reading, reading.interval)
+        is_hasty = verdict == Verdict.FAIL and not is_exact and self._is_hasty(reading)
+        if is_hasty or (verdict == Verdict.PASS and not may_pass):
+            verdict = Verdict.INCONCLUSIVE
         final = verdict != Verdict.INCONCLUSIVE
         notes = [] if verdict == Verdict.PASS else [reading.note]
         trusted = {x: rows for x, rows in evidence.records.items() if x not in self._excused}
@@ -315,6 +425,15 @@ class _SequentialTest:
             distinct=tuple(distinct),
             if_passed=tuple(filter(None, always + if_passed)),
         )
+
+    def _is_hasty(self, reading: Reading) -> bool:
+        """Whether an early failure of a mean rests on no episode being better than those seen."""
+        plan, threshold = self._plan, self._requirement.threshold
+        is_open_mean = plan.needs_random and not plan.is_ratio and plan.metric != "success"
+        if not (self._look.is_early and is_open_mean and threshold is not None):
+            return False
+        influence = reading.influence
+        return not (influence and influence.is_clearly_under(threshold, self._look.error))
 
     def _against_a_pass(self, trial: Trial, evidence: Evidence) -> Obstacle | None:
         requirement = self._requirement
@@ -375,20 +494,26 @@ class _SequentialTest:
             "Raise `episodes.max`."
         )
 
+    def _standing(self, finding: Judged) -> float:
+        """Lower is worse."""
+        sign = 1 if self._requirement.BOUND == "min" else -1
+        return sign * finding.interval.value if finding.interval else -math.inf
+
     def _worst_of(self, findings: dict[str | None, Judged]) -> Judged:
         """The gravest trial speaks for the check, and the bound to be cleared covers them all."""
-        if len(findings) == 1:
-            return next(iter(findings.values()))
-        sign = 1 if self._requirement.BOUND == "min" else -1
+        names = [trial.name for trial in self._plan.trials]
+        if len(names) == 1:
+            return findings[names[0]]
+        unmeasured = [name or "" for name in names if name not in findings]
+        findings = {name: findings[name] for name in names if name in findings}
 
         def gravity(name: str | None) -> tuple[int, float]:
-            each = findings[name]
-            return each.verdict.rank, sign * each.interval.value if each.interval else -math.inf
+            return findings[name].verdict.rank, self._standing(findings[name])
 
         name = min(findings, key=gravity)
         worst, interval = findings[name], findings[name].interval
         intervals = {key: finding.interval for key, finding in findings.items() if finding.interval}
-        if interval and sign > 0:
+        if interval and self._requirement.BOUND == "min":
             interval = replace(interval, low=min(bounds.low for bounds in intervals.values()))
         elif interval:
             interval = replace(interval, high=max(bounds.high for bounds in intervals.values()))
@@ -399,6 +524,9 @@ class _SequentialTest:
             for key, x in intervals.items()
         }
         details = worst.details.having(worst_objective=name, objectives=objectives)
+        if unmeasured:
+            details = details.having(unmeasured=unmeasured)
+            worst = replace(worst, notes=(*worst.notes, caveats.not_measured(unmeasured)))
         if own := worst.details.by_episode:
             others = {
                 x: y for finding in findings.values() for x, y in finding.details.by_episode.items()

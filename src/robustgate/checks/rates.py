@@ -16,7 +16,7 @@ from robustgate.config.sampling import Sampling
 from robustgate.envs.outcomes import ViolationRule, violations
 from robustgate.evaluation.records import Condition
 from robustgate.stats.influence import Influence
-from robustgate.stats.intervals import rate_interval
+from robustgate.stats.intervals import Interval, rate_interval
 from robustgate.threats.goal import Goal
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ class Rate(AtOneBudget):
     """The share of episodes in which something happens."""
 
     DETAILS: ClassVar[type[Details]] = RateDetails
+    IS_A_COUNT: ClassVar[bool] = True
     METRIC: ClassVar[str] = "return"
 
     def events(self, evidence: Evidence, condition: Condition) -> np.ndarray:
@@ -92,12 +93,21 @@ class Rate(AtOneBudget):
     def rate_to_rule_out(self, threshold: float, sampling: Sampling) -> float | None:
         return threshold if self.BOUND == "max" else 1 - threshold
 
+    def _interval(self, events: int, episodes: int, evidence: Evidence) -> Interval:
+        below = above = evidence.error
+        if self.max is not None:
+            above, below = evidence.errors_of_a_count(self.max)
+        elif self.min is not None:
+            below, above = evidence.errors_of_a_count(1 - self.min)
+        high = rate_interval(events, episodes, above).high
+        return replace(rate_interval(events, episodes, below), high=high)
+
     def plan(self, controller: Controller) -> Plan:
         def read(condition: Condition, evidence: Evidence) -> Reading:
             happened = self.events(evidence, condition)
             count = int(happened.sum())
             return Reading(
-                rate_interval(count, len(happened), evidence.error),
+                self._interval(count, len(happened), evidence),
                 details=RateDetails(events=count),
                 influence=Influence(happened.astype(float), 0.0, 1.0),
                 culprits=happened.astype(bool) == (self.BOUND == "max"),

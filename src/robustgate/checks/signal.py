@@ -89,6 +89,7 @@ class SignalDetails(EpisodeDetails):
 
 class Signal(AtOneBudget):
     DETAILS: ClassVar[type[Details]] = SignalDetails
+    IS_A_COUNT: ClassVar[bool] = True
     IS_PAIRED: ClassVar[bool] = False
 
     signal: str
@@ -141,7 +142,9 @@ class Signal(AtOneBudget):
         badness = np.where(is_cut, math.inf, sign * summaries(self.signal, self._over, records))
         shown = (1 - evidence.sampling.confidence) ** (1 / len(records))
         if self.quantile:
-            bounds = quantile_interval(badness, self.quantile, evidence.error)
+            errors = evidence.errors_of_a_count(1 - self.quantile)
+            to_pass, to_fail = (quantile_interval(badness, self.quantile, x) for x in errors)
+            bounds = Interval(to_pass.value, to_fail.low, to_pass.high)
         else:  # any look can fail it, but only the last can pass it, and so has the whole error
             worst, is_enough = float(badness.max()), evidence.is_last and shown >= _LEAST_SHOWN
             bounds = Interval(worst, worst, worst if is_enough else math.inf)

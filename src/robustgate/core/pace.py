@@ -18,6 +18,10 @@ class Pace:
         self._left, self._timed, self._seconds = total, 0.0, 0.0
         self._since = time.monotonic()
 
+    def __bool__(self) -> bool:
+        """Whether work is left."""
+        return self._left > 0
+
     def advance(self, amount: float, *, is_typical: bool = True) -> None:
         """Work that came from the cache, or is much cheaper than the rest, is not typical."""
         now, self._left = time.monotonic(), self._left - amount

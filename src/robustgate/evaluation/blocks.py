@@ -1,5 +1,6 @@
 """Which episodes run together. Float sums depend on that, so it never follows from the load."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -7,12 +8,33 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from robustgate.config.sampling import Episodes
 from robustgate.core.noise import Noise
 from robustgate.formats.load import LoadedVictim
+from robustgate.policy.behaviour import weights_of
 
 _LARGEST, _LARGEST_WITH_PIXELS = 256, 32
 # Gradients, imagined steps and other workers on the same GPU need room as well.
 _SHARE_FOR_ONE_PASS = 1 / 16
+_EARLY_LOOK, _MANY_WEIGHTS = 8, 1_000_000
+
+
+def is_costly(loaded: LoadedVictim) -> bool:
+    """Whether the victim's own arithmetic is most of an episode's work, even in a small batch."""
+    weights = sum(math.prod(array.shape) for array in weights_of(loaded.controller.victim))
+    return loaded.controller.planner is not None or weights >= _MANY_WEIGHTS
+
+
+def early_look(episodes: Episodes, loaded: LoadedVictim, device: str) -> int | None:
+    """The episodes of a look before `episodes.min` that can only fail, if there is to be one.
+
+    It splits the first block in two, which a passing check pays for. That can double the block's
+    time on a GPU, and adds next to nothing for a costly victim. For any other it adds a little, so
+    a `min` that the file states is kept to.
+    """
+    if episodes.min == episodes.max or episodes.min < 2 * _EARLY_LOOK or device.startswith("cuda"):
+        return None
+    return _EARLY_LOOK if "min" not in episodes.model_fields_set or is_costly(loaded) else None
 
 
 def blocks_of(looks: Sequence[int], largest: int) -> list[range]:

@@ -18,7 +18,7 @@ from robustgate.core.sources import users_files
 from robustgate.defenses.chain import filters_of
 from robustgate.envs.batch import episode_seed
 from robustgate.envs.watchdog import Watchdog
-from robustgate.evaluation.blocks import blocks_of, largest_block
+from robustgate.evaluation.blocks import blocks_of, early_look, largest_block
 from robustgate.evaluation.canary import Canary, canary_seeds
 from robustgate.evaluation.fingerprint import Fingerprint, code_digest, has_unknown_code, undeclared
 from robustgate.evaluation.records import CLEAN, Condition, Site
@@ -80,8 +80,13 @@ class Measurements:
         return Site("", describe(self.shipped.device), largest_block(self.loaded))
 
     @cached_property
+    def early_look(self) -> int | None:
+        return early_look(self.sampling.episodes, self.loaded, self.site.device)
+
+    @cached_property
     def blocks(self) -> list[range]:
-        return blocks_of(self.sampling.episodes.looks, self.site.largest_block)
+        early = [self.early_look] if self.early_look else []
+        return blocks_of([*early, *self.sampling.episodes.looks], self.site.largest_block)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:

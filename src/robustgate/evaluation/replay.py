@@ -119,20 +119,24 @@ class Replay:
 def replay(
     runner: Runner, episode: Mapping[str, Any], *, filmed: bool = False, signal: str | None = None
 ) -> Replay:
-    """`episode` is a result's `worst_episode`. Its whole block runs, as float sums depend on it."""
+    """`episode` is a result's `worst_episode`. Its whole block runs, as float sums depend on it.
+
+    The clean twin is only drawn, so it runs alone.
+    """
     condition, block = Condition.model_validate(episode["condition"]), range(*episode["block"])
 
     if "prepared" in episode:  # a trained adversary comes with its result
         runner.prepared[condition] = episode["prepared"]
 
-    def played(under: Condition, until: int) -> Track:
+    def played(under: Condition, block: range, until: int) -> Track:
         footage = Footage(signal, until) if filmed else None
         track = Track(episode["index"] - block.start, footage=footage)
         track.total = runner.watch(under, block, track)[track.row].total_reward
         return track
 
-    attacked = played(condition, sys.maxsize)
+    attacked = played(condition, block, sys.maxsize)
     # Enough to see the clean twin go on, without shrinking an early fall to a few frames.
     until = max(round(1.3 * len(attacked.rewards)), len(attacked.rewards) + 20)
-    clean = played(Condition(defense=condition.defense), until) if condition.threat else attacked
+    twin, alone = Condition(defense=condition.defense), block[attacked.row : attacked.row + 1]
+    clean = played(twin, alone, until) if condition.threat else attacked
     return Replay(clean, attacked, runner.shipped.sensors)

@@ -60,7 +60,21 @@ class Runner(Repeats):
         }
 
     @contextmanager
+    def expecting(self, conditions: Sequence[Condition], episodes: int) -> Iterator[None]:
+        """For a caller that will ask for these in turn, and may stop before the last.
+
+        The time left covers them all. A cluster plays them all now, as its workers would be idle.
+        """
+        if self._cluster:
+            self.records(conditions, episodes)
+        with self._paced(len(conditions) * episodes):
+            yield
+
+    @contextmanager
     def _paced(self, episodes: int) -> Iterator[Pace]:
+        if self._pace:
+            yield self._pace
+            return
         self._pace = Pace(episodes)
         try:
             yield self._pace

@@ -25,6 +25,11 @@ def error_per_look(confidence: float, looks: int) -> float:
     return (1 - confidence) / looks
 
 
+def error_of_early_look(confidence: float) -> float:
+    """It can only fail, and takes about what the other looks leave unused by their overlap."""
+    return (1 - confidence) / 5
+
+
 def decide(interval: Interval, bound: str, threshold: float) -> Verdict:
     sign = 1 if bound == "min" else -1
     margins = [sign * (edge - threshold) for edge in (interval.low, interval.high)]

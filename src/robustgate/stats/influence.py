@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from robustgate.stats.dirichlet import chance_not_positive
 from robustgate.stats.intervals import Interval, Linear, Paired, mean_interval
 
 
@@ -31,6 +32,14 @@ class Influence:
         pivot = np.quantile(returns, alpha, method="inverted_cdf")
         values = pivot - np.maximum(pivot - np.append(returns, worst), 0) / alpha
         return cls(values[:-1], float(values[-1]), float(pivot))
+
+    def is_clearly_under(self, limit: float, error: float) -> bool:
+        """Even with an imaginary episode as far above the limit as any lies from it.
+
+        A few episodes say little of how high a score can be, so the highest seen will not do.
+        """
+        gaps = limit - self.values
+        return chance_not_positive(np.append(gaps, -np.abs(gaps).max())) <= error
 
     def __neg__(self) -> "Influence":
         return Influence(-self.values, -self.highest, -self.lowest)
