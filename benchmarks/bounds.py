@@ -78,7 +78,7 @@ def compare() -> None:
 
 def false_failures() -> None:
     """Of the judge itself, with the victim exactly at its threshold."""
-    print("| Returns | `clean_return` | `retention` | `cvar` |")
+    print("| Returns | `clean_return`, any look | Its early look | `retention`'s | `cvar`'s |")
     jackpots: Draw = lambda random, count: 1000.0 * (random.random(count) < 0.25)  # noqa: E731
     for name, (draw, worst) in (RETURNS | {"25% earn all": (jackpots, 0)}).items():
         returns, cells = population(draw), []
@@ -89,9 +89,11 @@ def false_failures() -> None:
         ):
             is_clean = requirement["check"] == "clean_return"
             drawn = (lambda _, *rest, draw=draw: draw(*rest)) if is_clean else under_attack(draw)
-            findings = simulate(requirement, drawn, range(300), worst_return=worst)
-            failed = [finding.episodes for finding in findings if finding.verdict == "fail"]
-            cells.append(f"{len(failed) / 300:.1%} ({failed.count(8) / 300:.1%})")
+            episodes = {} if is_clean else 9  # the simulated runner always takes an early look
+            runs = simulate(requirement, drawn, range(300), worst_return=worst, episodes=episodes)
+            failed = [finding.episodes for finding in runs if finding.verdict == "fail"]
+            counts = [len(failed), failed.count(8)] if is_clean else [failed.count(8)]
+            cells += [f"{count / len(runs):.1%}" for count in counts]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

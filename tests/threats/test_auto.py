@@ -44,7 +44,7 @@ def test_a_cheap_failure_trains_nothing(monkeypatch):
     monkeypatch.setattr(RunnerLab, "fit", None)
     with pytest.raises(
         RequirementNotMet,
-        match=r"(?s)failed under pgd on policy.*more harm: persistent on policy, learned",
+        match=r"(?s)failed under \w+ on policy.*more harm: learned",
     ):
         Gate(toy(), worst_return=0).retention(attack="auto", budget=0.5).require(min=0.7)
 

@@ -17,6 +17,7 @@ from robustgate.api.gate import Gate
 from robustgate.api.schema import thresholds_schema
 from robustgate.config.base import is_on_hub, merged, path_from
 from robustgate.core.errors import shown
+from robustgate.evaluation.blocks import is_costly
 from robustgate.evaluation.runner import Runner
 from robustgate.formats.base import Recognised, VictimSpec
 from robustgate.policy.protocol import WorldModel
@@ -119,16 +120,17 @@ def _requirements(tried: trial.Trial, attack: str) -> Callable[[bool], str]:
     """Return the text of the requirements, for the quick gate or for a release."""
     known = tried.runner.sampling.worst_return
     has_pixels = bool(tried.runner.shipped.sensors.images)
-    threat: dict[str, Any] = {"has_pixels": has_pixels, "attack": attack}
+    victim: dict[str, Any] = {"has_pixels": has_pixels, "is_costly": is_costly(tried.runner.loaded)}
     if tried.outcome == "unknown":
-        return partial(templates.unmeasured, **threat, worst_return=known)
+        return partial(templates.unmeasured, **victim, attack=attack, worst_return=known)
     clean, random = np.array(tried.clean), np.array(tried.random)
     return partial(
         templates.requirements,
         clean=clean,
         random=random,
         is_better=tried.outcome == "better",
-        **threat,
+        attack=attack,
+        **victim,
         **sampling_from(clean, random, known),
     )
 

@@ -27,8 +27,10 @@ _RELEASE = """\
 #   pytest robustness_tests/ --robust-thresholds thresholds/release
 victim: ../../fixtures/{name}/victim.yaml
 """
+_EPISODES = "{max: 128}"
+_COSTLY_EPISODES = "{min: 16, max: 128}  # each is slow here, and 16 can show a clear pass"
 _THRESHOLDS = """\
-episodes: {{min: 32, max: 128}}
+episodes: {episodes}
 floor: {floor}  # the return that counts as total failure
 worst_return: {worst_return:g}  # lower it if an episode can be worse
 requirements:
@@ -43,7 +45,7 @@ _NO_BETTER = """\
   - {{check: clean_return, min: {least:.4g}}}
 """
 _UNMEASURED = """\
-episodes: {{min: 32, max: 128}}
+episodes: {episodes}
 floor: random  # the return that counts as total failure
 {worst_return}
 requirements:
@@ -100,6 +102,7 @@ def requirements(
     clean: np.ndarray,
     random: np.ndarray,
     is_better: bool,
+    is_costly: bool,
     **sampling: object,
 ) -> str:
     if is_better:
@@ -109,7 +112,8 @@ def requirements(
         template, least = _NO_BETTER, both.max() + (max(np.ptp(both), abs(both.max())) / 4 or 1)
     figures = {"clean": clean.mean(), "random": random.mean(), "least": least, **sampling}
     retention = _retention(is_for_release, has_pixels, attack)
-    return (_THRESHOLDS + template).format(**figures) + retention
+    episodes = _COSTLY_EPISODES if is_costly else _EPISODES
+    return (_THRESHOLDS + template).format(episodes=episodes, **figures) + retention
 
 
 def unmeasured(
@@ -118,10 +122,13 @@ def unmeasured(
     has_pixels: bool,
     attack: str = "pgd",
     worst_return: float | None = None,
+    is_costly: bool = False,
 ) -> str:
     """The requirements of a victim whose return is not known."""
     worst = _NO_WORST if worst_return is None else f"worst_return: {worst_return:g}"
-    return _UNMEASURED.format(worst_return=worst) + _retention(is_for_release, has_pixels, attack)
+    episodes = _COSTLY_EPISODES if is_costly else _EPISODES
+    settings = _UNMEASURED.format(episodes=episodes, worst_return=worst)
+    return settings + _retention(is_for_release, has_pixels, attack)
 
 
 def _retention(is_for_release: bool, has_pixels: bool, attack: str) -> str:
