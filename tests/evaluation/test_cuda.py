@@ -97,9 +97,9 @@ class Remembering(nn.Module):
         return Decision(belief[0])
 
 
-def retention(name, device="cpu", attack="pgd"):
+def retention(name, device="cpu"):
     gate = Gate(toy(f"{__file__}:{name}"), device=device, episodes=8)
-    return gate.retention(attack=attack, objective="policy", budget=0.1).measure().value
+    return gate.retention(attack="pgd", objective="policy", budget=0.1).measure().value
 
 
 def test_an_rnn_that_cudnn_will_not_differentiate_is_attacked_all_the_same():
@@ -292,4 +292,6 @@ def test_a_pixel_attack_repeats_to_the_bit_on_a_gpu(gpu):
 
 @pytest.mark.cuda
 def test_an_adversary_trains_on_a_gpu(gpu):
-    assert retention("Plain", gpu, {"name": "learned", "train_steps": 4000}) < 0.95
+    gate = Gate(toy(f"{__file__}:Plain"), device=gpu, episodes=8)
+    attack = {"name": "learned", "train_steps": 4000}
+    assert gate.retention(attack=attack, budget=0.1).measure().value < 0.95
