@@ -6,8 +6,11 @@ import torch
 import yaml
 
 from robustgate import Gate, GateError, Noise
+from robustgate.api.thresholds import read_thresholds
 from robustgate.formats.dreamer import symlog
 from robustgate.formats.r2dreamer import Config
+from tests.inside import runner_of
+from tests.project import ROOT
 
 
 def dreamer(folder, **env):
@@ -142,3 +145,20 @@ def test_symlog_has_a_gradient_at_0():
     values = torch.tensor([-1.0, 0.0, 3.0], requires_grad=True)
     symlog(values).sum().backward()
     assert values.grad.tolist() == [0.5, 1, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("example", "name", "cases"),
+    [("world_model", "vision", 32), ("world_model_state", "proprio", 4)],
+)
+def test_an_example_grid_fits_a_run_after_one_changed_line(
+    external, tmp_path, example, name, cases
+):
+    text = (ROOT / f"thresholds/examples/{example}.yaml").read_text()
+    path = tmp_path / "grid.yaml"
+    path.write_text(text.replace("../../runs/my_run", str(external / "r2dreamer" / name)))
+    shipped = runner_of(Gate.from_thresholds(path, device="cpu")).shipped
+    plans = [case.requirement.plan(shipped) for case in read_thresholds(path).cases]
+    threats = {x.threat for plan in plans for trial in plan.trials for x in trial.conditions}
+    grid = {(x.objective, x.temporal.name) for x in threats if x and x.objective}
+    assert (len(plans), len(grid)) == (cases, 6 * 4)
