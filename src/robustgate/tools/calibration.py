@@ -70,7 +70,7 @@ def _robustness(runner: Runner) -> Proposal:
     attacks = [name if has_pixels else {"name": name, "scale": "std"} for name in names]
     ladder: list[Any] = _PIXEL_BUDGETS if has_pixels else _VECTOR_BUDGETS
     for budgets in ladder:
-        collapse = trapezoid_weights([0, *map(parse_number, budgets)])[0]
+        collapse = trapezoid_weights((0, *map(parse_number, budgets)))[0]
         proposals = []
         for attack in attacks:
             settings = {"check": "nauc", "attack": attack, "budgets": [0, *budgets]}
