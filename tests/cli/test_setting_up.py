@@ -16,7 +16,7 @@ from robustgate.config.defense import DEFENSES
 from robustgate.threats.base import THREATS
 from robustgate.threats.bounded import OBJECTIVES
 from robustgate.threats.schedules import SCHEDULES
-from robustgate.tools.scaffold import trial
+from robustgate.tools.scaffold import attack, trial
 from robustgate.tools.scaffold.recognition import living_id
 from tests.inside import runner_of
 from tests.project import ROOT
@@ -72,7 +72,8 @@ def test_init_asks_nothing_without_a_terminal_and_writes_nothing_on_a_fault(empt
     assert not (empty.folder / "fixtures").exists()
 
 
-def test_init_reads_a_zoo_folder(empty, external, capsys):
+def test_init_reads_a_zoo_folder(empty, external, capsys, monkeypatch):
+    monkeypatch.setattr(attack, "_MOST_SECONDS", 0)
     assert main(["init", str(external / "zoo/ppo/LunarLander-v2_1")]) == 0
     assert "LunarLander-v2 is retired, so this uses LunarLander-v3" in capsys.readouterr().out
     steps = yaml.safe_load((empty.folder / ".github/workflows/robustness.yml").read_text())

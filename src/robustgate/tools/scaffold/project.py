@@ -20,9 +20,9 @@ from robustgate.core.errors import shown
 from robustgate.evaluation.blocks import is_costly
 from robustgate.evaluation.runner import Runner
 from robustgate.formats.base import Recognised, VictimSpec
-from robustgate.policy.protocol import WorldModel
 from robustgate.tools.calibration import sampling_from
 from robustgate.tools.scaffold import templates, trial
+from robustgate.tools.scaffold.attack import starter_attack
 
 if TYPE_CHECKING:
     from robustgate.tools.scaffold.walk import Walk
@@ -61,7 +61,7 @@ def plan(
         return Scaffold(files, [*_findings(spec), *walk.remarks()], walk.went_well)
     tried = trial.Trial(runner, clock)
     tried.run()
-    attack, why = _starter_attack(tried)
+    attack, why = starter_attack(tried)
     files = gate_files(name, victim, spec, _requirements(tried, attack))
     remarks = [*_findings(spec), *tried.remarks(), f"attack: {attack}, {why}"]
     return Scaffold(files, remarks, works=True, next_steps=_next_steps(tried, name))
@@ -102,18 +102,6 @@ def _walk(runner: Runner, robot: Any) -> "Walk":
     from robustgate.tools.scaffold.walk import Walk  # it needs mujoco
 
     return Walk.take(runner, robot)
-
-
-def _starter_attack(tried: trial.Trial) -> tuple[str, str]:
-    """Return the attack for the quick gate, and why it is that one."""
-    controller = tried.runner.shipped
-    if (
-        isinstance(controller.victim, WorldModel)
-        or controller.is_recurrent
-        or controller.frame_stack
-    ):
-        return "persistent", "which is usually the stronger on world models and victims with memory"
-    return "pgd", "since the victim has no memory"
 
 
 def _requirements(tried: trial.Trial, attack: str) -> Callable[[bool], str]:

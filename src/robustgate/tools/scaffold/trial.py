@@ -43,7 +43,7 @@ class Clock:
 
     def __init__(self, started: float, say: Callable[[str], None]) -> None:
         self._started, self.say, self._said = started, say, started
-        self._activity, self._steps, self._is_limited = "", 0, False
+        self._activity, self._steps, self._deadline = "", 0, math.inf
 
     @property
     def left(self) -> float:
@@ -57,14 +57,14 @@ class Clock:
         return timed
 
     @contextmanager
-    def limited(self) -> Iterator[None]:
+    def limited(self, seconds: float = math.inf) -> Iterator[None]:
         """Leave the block, with no error, at the first step after the time is up."""
-        self._is_limited = True
+        self._deadline = time.monotonic() + min(seconds, self.left)
         try:
             with suppress(_OutOfTime):
                 yield
         finally:
-            self._is_limited = False
+            self._deadline = math.inf
 
     def _begin(self, activity: str) -> None:
         self._activity, self._steps = activity, 0
@@ -74,7 +74,7 @@ class Clock:
         if now - self._said >= _SECONDS_A_REPORT:
             self._said = now
             self.say(f"{now - self._started:4.0f} s  {self._activity}: step {self._steps}")
-        if self._is_limited and self.left < 0:
+        if now > self._deadline:
             raise _OutOfTime
 
 
