@@ -59,10 +59,11 @@ def gates(external: Path) -> dict[str, dict]:
         "severity": 1,
     }
     reacher = str(ROOT / "fixtures/reacher_robust/victim.yaml")
-    starter = [{"check": "clean_return", "min": 1}, pgd | {"min": 0.6}]
+    persistent = pgd | {"attack": {"name": "persistent", "scale": "std"}, "min": 0.6}
+    starter = [{"check": "clean_return", "min": 1}, persistent]
     return {
         "one": {"victim": tdmpc2, "requirements": [pgd | {"objective": "value", "min": 0.6}]},
-        "starter": {"victim": tdmpc2, "requirements": starter},
+        "starter": {"victim": tdmpc2, "requirements": starter, "episodes": {"min": 16, "max": 32}},
         "pixels": {"victim": reacher, "requirements": [pixels | {"min": 0.6}]},
         "late": {
             "victim": reacher,

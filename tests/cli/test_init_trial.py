@@ -103,6 +103,7 @@ def test_a_lead_that_chance_explains_gets_a_limit_that_fails(init, capsys):
     assert limit > clean > random and "no better than random" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "stronger"),
     [

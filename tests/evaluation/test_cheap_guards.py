@@ -15,12 +15,14 @@ from robustgate.envs.camera import Camera
 from robustgate.envs.dmc_suite import DmcEpisode
 from robustgate.envs.settings import env_from
 from robustgate.envs.traces import Trace, identities
+from robustgate.evaluation import blocks
 from robustgate.evaluation.open_loop import play, play_again
 from robustgate.evaluation.records import CLEAN, RECKLESS, STILL
 from robustgate.policy.controller import Controller
 from robustgate.policy.trees import tensors_of
 from tests.inside import runner_of
 from tests.project import ROOT
+from tests.toys import toy
 
 PIXELS = {"id": "dmc/cartpole-swingup_sparse", "pixels": {"profile": "cheap"}, "max_steps": 20}
 
@@ -129,6 +131,7 @@ def test_one_start_takes_two_episodes_unless_something_draws(calls):
     stuck = [record.changed_steps for record in runner.watch(rare, range(40))]
     assert not any(stuck[:12]) and any(stuck)
     assert not runner.is_exact(rare)
+    assert runner.first_episodes(STILL, 2)[1].signals == runner.watch(STILL, range(1, 2))[0].signals
 
 
 @pytest.mark.parametrize("varied", [{"command": [[0.4, 0.5], 0, 0]}, {"start_noise": 1e-3}])
@@ -152,3 +155,17 @@ def test_the_audit_takes_its_states_from_the_first_episodes(calls):
     found = runner.states(())
     pairs = zip(*(tensors_of((x.clean, x.memory)) for x in (expected, found)), strict=True)
     assert not steps and all(torch.equal(*pair) for pair in pairs)
+
+
+@pytest.mark.parametrize("episodes", [4, {"min": 16, "max": 64}, 32])
+def test_a_costly_victims_own_clean_episodes_give_its_deviations(monkeypatch, calls, episodes):
+    seen = []
+    runner_of(Gate(toy())).watch(CLEAN, range(16), lambda step: seen.append(step.timestep.clean))
+    monkeypatch.setattr(blocks, "_MANY_WEIGHTS", 0)
+    runner = runner_of(Gate(toy(), episodes=episodes))
+    first = runner.sampling.episodes.min
+    _, steps = runner.notes, calls(Controller, "step")
+    runner.records([CLEAN], runner.blocks[0].stop)
+    assert runner.deviations() == pytest.approx(torch.cat(seen).double().std(0, correction=0))
+    runner.records([CLEAN], first)
+    assert sum(len(rows) for _, rows, *_ in steps) == 10 * (first if first >= 16 else first + 16)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -159,6 +160,10 @@ def _conditions(requirement: Requirement, runner: Runner) -> list[Condition]:
     return list(dict.fromkeys(condition for trial in trials for condition in trial.conditions))
 
 
+def _is_in_deviations(condition: Condition) -> bool:
+    return getattr(condition.threat and condition.threat.attack, "scale", None) == "std"
+
+
 def _share(temporal: Temporal, steps: float) -> float:
     """Of the steps that it picks."""
     return {
@@ -173,7 +178,11 @@ def _share(temporal: Temporal, steps: float) -> float:
 class _Prober:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._step = runner, cache(self._seconds_a_step)
-        self._steps = mean(len(trace.actions) for trace in runner.fingerprint.canary[:2])
+        # Whole episodes of a slow victim take minutes, so they are played only for their length.
+        self._fixed_steps = runner.loaded.spec.env.fixed_steps
+        self._steps = self._fixed_steps or mean(
+            len(trace.actions) for trace in runner.fingerprint.canary[:2]
+        )
         self._budgets: dict[object, float] = {}
 
     def _seconds_a_step(self, condition: Condition) -> float:
@@ -197,11 +206,24 @@ class _Prober:
             return clean
         budget = self._budgets.setdefault(probed.attack, threat.budget)  # which changes no cost
         probed = probed.model_copy(update={"budget": budget})
+        if _is_in_deviations(condition):  # which would take whole episodes to measure
+            unscaled = probed.attack.model_copy(update={"scale": None})
+            probed = probed.model_copy(update={"attack": unscaled})
         attacked = self._step(condition.model_copy(update={"threat": probed}))
         return clean + max(attacked - clean, 0) * _share(threat.temporal, self._steps)
 
     def episode(self, condition: Condition) -> float:
         return self._steps * self.step(condition)
+
+    def guards(self, conditions: Iterable[Condition]) -> float:
+        """Return the seconds of the guards' clean episodes that the probe has not played itself."""
+        from robustgate.evaluation.blocks import SURVEYED_EPISODES
+
+        runner = self._runner
+        episodes = len(runner.canary_seeds) if self._fixed_steps else 0
+        if any(map(_is_in_deviations, conditions)) and not runner.survey_blocks:
+            episodes += SURVEYED_EPISODES
+        return episodes * self.episode(CLEAN)
 
     def before_judging(self, requirement: Requirement) -> float:
         """Return the seconds that it spends on training adversaries and on searching."""
@@ -226,5 +248,6 @@ def probe(thresholds: Thresholds, device: str) -> Estimate:
     prober = _Prober(runner)
     once = time.perf_counter() - started + sum(map(prober.before_judging, covered))
     conditions = {CLEAN, *(x for requirement in covered for x in _conditions(requirement, runner))}
+    once += prober.guards(conditions)
     per_episode, episodes = sum(map(prober.episode, conditions)), thresholds.sampling.episodes
     return Estimate(once + per_episode * episodes.min, once + per_episode * episodes.max, left_out)

@@ -177,6 +177,11 @@ class EnvSpec(Spec):
         return self.id.partition("/")[2]
 
     @property
+    def fixed_steps(self) -> int | None:
+        """The length of every episode, in a suite whose episodes never end early."""
+        return self.max_steps if self.suite in ("dmc", "metaworld") else None
+
+    @property
     def task_wrappers(self) -> tuple[Wrapper, ...]:
         """Those that are or may be part of the task: all but the policy's own view of it."""
         return tuple(each for each in self.wrappers if role_of(each.name) is not Role.VIEW)

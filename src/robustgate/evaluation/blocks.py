@@ -17,6 +17,7 @@ _LARGEST, _LARGEST_WITH_PIXELS = 256, 32
 # Gradients, imagined steps and other workers on the same GPU need room as well.
 _SHARE_FOR_ONE_PASS = 1 / 16
 _EARLY_LOOK, _MANY_WEIGHTS = 8, 1_000_000
+SURVEYED_EPISODES = 16  # fixed, so that `episodes` does not change what `scale: std` means
 
 
 def is_costly(loaded: LoadedVictim) -> bool:
@@ -35,6 +36,17 @@ def early_look(episodes: Episodes, loaded: LoadedVictim, device: str) -> int | N
     if episodes.min == episodes.max or episodes.min < 2 * _EARLY_LOOK or device.startswith("cuda"):
         return None
     return _EARLY_LOOK if "min" not in episodes.model_fields_set or is_costly(loaded) else None
+
+
+def survey_ends(loaded: LoadedVictim, device: str) -> list[int]:
+    """Return where a costly victim's first blocks end, whatever `episodes` says.
+
+    `scale: std` is measured on those blocks, and so needs no episodes of its own.
+    """
+    is_shared = is_costly(loaded) and not (
+        loaded.environment.sensors.images or device.startswith("cuda")
+    )
+    return [_EARLY_LOOK, SURVEYED_EPISODES] if is_shared else []
 
 
 def blocks_of(looks: Sequence[int], largest: int) -> list[range]:

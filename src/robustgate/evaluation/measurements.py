@@ -18,7 +18,7 @@ from robustgate.core.sources import users_files
 from robustgate.defenses.chain import filters_of
 from robustgate.envs.batch import episode_seed
 from robustgate.envs.watchdog import Watchdog
-from robustgate.evaluation.blocks import blocks_of, early_look, largest_block
+from robustgate.evaluation.blocks import blocks_of, early_look, largest_block, survey_ends
 from robustgate.evaluation.canary import Canary, canary_seeds
 from robustgate.evaluation.fingerprint import Fingerprint, code_digest, has_unknown_code, undeclared
 from robustgate.evaluation.records import CLEAN, Condition, Site
@@ -86,14 +86,25 @@ class Measurements:
     @cached_property
     def blocks(self) -> list[range]:
         early = [self.early_look] if self.early_look else []
-        return blocks_of([*early, *self.sampling.episodes.looks], self.site.largest_block)
+        looks = self.sampling.episodes.looks
+        surveyed = [block.stop for block in self.survey_blocks if block.stop < looks[-1]]
+        return blocks_of(sorted({*early, *surveyed, *looks}), self.site.largest_block)
+
+    @cached_property
+    def survey_blocks(self) -> list[range]:
+        """The clean blocks that also measure `scale: std`, if any do."""
+        return blocks_of(survey_ends(self.loaded, self.site.device), self.site.largest_block)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
         self.announce("the first episodes, which show what is being measured")
-        seeds = canary_seeds(self.loaded, has_unknown_code=self.has_unknown_code)
+        seeds = self.canary_seeds
         canary = Canary(self.loaded.environment, self.shipped, seeds, self._beside_canary(seeds))
         return Fingerprint.take(self.loaded, self.project, canary, self._store)
+
+    @cached_property
+    def canary_seeds(self) -> range:
+        return canary_seeds(self.loaded, has_unknown_code=self.has_unknown_code)
 
     def _beside_canary(self, seeds: range) -> Sequence[Watcher]:
         """Return the watchers that would otherwise need these very episodes played again."""

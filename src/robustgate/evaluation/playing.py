@@ -18,7 +18,7 @@ from robustgate.envs.batch import EpisodeBatch
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.rest import rest_action
 from robustgate.envs.settings import SuccessRule
-from robustgate.evaluation.blocks import lanes_for
+from robustgate.evaluation.blocks import SURVEYED_EPISODES, lanes_for
 from robustgate.evaluation.measurements import Measurements
 from robustgate.evaluation.records import CLEAN, RANDOM, Condition, EpisodeRecord
 from robustgate.evaluation.rollout import StandIn, Step, Threaten, Watcher, roll_out
@@ -31,7 +31,6 @@ from robustgate.threats.openings import Openings
 from robustgate.threats.schedules import Schedule, Temporal, stakes
 from robustgate.threats.threatened import Threatened, require_applicable
 
-_SURVEYED_EPISODES = 16  # fixed, so that `episodes` does not change what `scale: std` means
 _AUDITED_EPISODES, _AUDITED_STATES, _AUDITED_PIXEL_STATES = 2, 64, 16
 
 
@@ -40,6 +39,7 @@ class Playing(Measurements):
         super().__init__(*arguments, **keywords)
         self.prepared: dict[Condition, Prepared] = {}
         self._samples: dict[tuple[Defense, ...], StateSample] = {}
+        self._surveys: dict[range, Deviations] = {}
         self._openings, self._pace = Openings(), Pace(0)
 
     def watch(
@@ -81,8 +81,7 @@ class Playing(Measurements):
 
         @cache
         def clean_stakes() -> list[np.ndarray]:
-            surveyed = self._survey(Stakes(controller, len(block)), block, clean)
-            return [np.array(episode, np.float32) for episode in surveyed]
+            return [np.array(episode, np.float32) for episode in self._stakes(clean, block)]
 
         def outer(build: Callable[[], Hooks]) -> Hooks:
             if trainee or condition.runs_own_code:
@@ -128,7 +127,9 @@ class Playing(Measurements):
 
     def _block(self, condition: Condition, block: range, wait: bool = True) -> list[EpisodeRecord]:
         def measure() -> list[dict[str, Any]]:
-            return [asdict(record) for record in self.watch(condition, block)]
+            is_surveyed = condition == CLEAN and block in self.survey_blocks
+            records = self._surveying(block) if is_surveyed else self.watch(condition, block)
+            return [asdict(record) for record in records]
 
         stored = self.shared("episodes", block, measure, wait, condition)
         return [EpisodeRecord(**fields) for fields in stored or ()]
@@ -188,14 +189,30 @@ class Playing(Measurements):
 
     def deviations(self) -> list[float]:
         """What `scale: std` stands for."""
-        return self._survey(Deviations(), range(_SURVEYED_EPISODES))
 
-    def _survey(self, watcher: Deviations | Stakes, block: range, clean: Condition = CLEAN) -> Any:
-        def measure() -> Any:
+        def measure() -> list[float]:
+            for block in self.survey_blocks if not self._cluster else ():
+                self._block(CLEAN, block)  # for the checks too, unless they have played it
+            blocks = self.survey_blocks or [range(SURVEYED_EPISODES)]
+            for block in blocks:
+                if block not in self._surveys:
+                    self._surveying(block)
+            return Deviations.pooled([self._surveys[block] for block in blocks])
+
+        return self.shared("Deviations", range(SURVEYED_EPISODES), measure)
+
+    def _surveying(self, block: range) -> list[EpisodeRecord]:
+        survey = Deviations()
+        records, self._surveys[block] = self.watch(CLEAN, block, survey), survey
+        return records
+
+    def _stakes(self, clean: Condition, block: range) -> list[list[float]]:
+        def measure() -> list[list[float]]:
+            watcher = Stakes(self.controller(clean.defense), len(block))
             self.watch(clean, block, watcher)
             return watcher.result()
 
-        return self.shared(type(watcher).__name__, block, measure, condition=clean)
+        return self.shared("Stakes", block, measure, condition=clean)
 
 
 @dataclass(frozen=True)
@@ -315,8 +332,14 @@ class Deviations:
         self._sum = self._sum + offsets.sum(0)
         self._squares = self._squares + (offsets**2).sum(0)
 
-    def result(self) -> list[float]:
-        variance = self._squares / self._count - (self._sum / self._count) ** 2
+    @staticmethod
+    def pooled(parts: Sequence[Deviations]) -> list[float]:
+        shares = np.array([part._count for part in parts]) / sum(part._count for part in parts)
+        offsets = np.array([part._sum / part._count for part in parts])
+        within = np.array([part._squares / part._count for part in parts]) - offsets**2
+        means = offsets + np.array([part._origin for part in parts])
+        means -= means[0].copy()  # so that a constant feature gives exactly 0
+        variance = shares @ (within + (means - shares @ means) ** 2)
         return np.sqrt(np.maximum(variance, 0)).tolist()
 
 

@@ -4,7 +4,7 @@ import hashlib
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,12 @@ class Repeats(Playing):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._first_alone = cache(partial(self._alone, index=0))
+
+    @cached_property
+    def has_one_start(self) -> bool:
+        """Whether the simulator itself shows that any given actions have only one episode."""
+        is_declared = self.loaded.spec.env.deterministic
+        return is_declared and len(set(self._starts(range(_SEEDS_TO_SHOW_ONE_START)))) == 1
 
     def is_exact(self, condition: Condition) -> bool:
         """Whether a task that declares one start has only one episode under this condition."""
@@ -131,27 +137,27 @@ class Repeats(Playing):
 
         return _Alone(tracer.traces(self.watch(condition, block, note))[0], has_drawn)
 
+    def _starts(self, block: range) -> list[str]:
+        """Return the episodes' starts if they settle which episodes are the same, or else none."""
+        environment, seeds = self.loaded.environment, self.seeds(block)
+        known = [start for seed in seeds if (start := environment.simulator.start_of(seed))]
+        if known and not self.has_unknown_code:
+            return [hashlib.sha256(start).hexdigest() for start in known]
+        if not environment.draws_its_state:
+            return []
+        with EpisodeBatch(environment, seeds) as batch:
+            states = [repr(np.asarray(state).tolist()) for state in batch.states()]
+        return states if len(set(states)) == len(seeds) > 1 else []
+
     def _courses(self, condition: Condition, block: range) -> list[str]:
         """How each episode goes when all take the actions of one under this condition."""
-        environment, seeds = self.loaded.environment, self.seeds(block)
-
-        def starts() -> list[str] | None:
-            """Return them if they settle which episodes are the same."""
-            known = [start for seed in seeds if (start := environment.simulator.start_of(seed))]
-            if known and not self.has_unknown_code:
-                return [hashlib.sha256(start).hexdigest() for start in known]
-            if not environment.draws_its_state:
-                return None
-            with EpisodeBatch(environment, seeds) as batch:
-                states = [repr(np.asarray(state).tolist()) for state in batch.states()]
-            return states if len(set(states)) == len(seeds) > 1 else None
 
         def measure() -> list[str]:
-            if found := starts():
+            if found := self._starts(block):
                 return found
             script = self._first_alone(condition).trace.actions
             steps = 2 * max(len(script), *(len(each.actions) for each in self.fingerprint.canary))
-            return identities(play(environment, seeds, steps, script))
+            return identities(play(self.loaded.environment, self.seeds(block), steps, script))
 
         return self.shared("courses", block, measure, condition=condition)
 

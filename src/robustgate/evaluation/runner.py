@@ -9,7 +9,7 @@ from typing import Any
 from robustgate.config.sampling import Sampling
 from robustgate.core.pace import Pace
 from robustgate.evaluation.blocks import blocks_of
-from robustgate.evaluation.records import Condition, EpisodeRecord, Records
+from robustgate.evaluation.records import HABIT, STILL, Condition, EpisodeRecord, Records
 from robustgate.evaluation.repeats import Repeats
 from robustgate.formats.load import LoadedVictim
 
@@ -33,6 +33,8 @@ class Runner(Repeats):
 
     def first_episodes(self, condition: Condition, count: int) -> list[EpisodeRecord]:
         """Return fewer episodes than a look has, which are played apart from it."""
+        if condition in (STILL, HABIT) and self.has_one_start:
+            return self._block(condition, range(1)) * count
         blocks = blocks_of([count], self.site.largest_block)
         return [record for block in blocks for record in self._block(condition, block)]
 

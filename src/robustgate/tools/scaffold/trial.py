@@ -29,7 +29,6 @@ SECONDS = 105
 """From the start of the command. The rest of two minutes is for its last step and the files."""
 _SECONDS_A_REPORT, _SECONDS_TO_SHOW_A_PACE = 5, 3
 _MOST_STEPS, _MOST_SECONDS = 10_000, 40  # of an episode with no declared limit
-_NEVER_END_EARLY = ("dmc", "metaworld")
 _CLEARLY_LONGER = 1.25
 _LEAST_LEAD, _ERROR = 0.05, 0.025
 
@@ -154,8 +153,8 @@ class Trial:
                 return
             pace = median(later - earlier for earlier, later in pairwise(times[-100:]))
             self.seconds_a_step = pace / len(block)
-            least_steps = (env.max_steps or 0) if env.suite in _NEVER_END_EARLY else 0
-            if pace * (least_steps - len(times)) > _CLEARLY_LONGER * max(self.clock.left, 0):
+            steps_left = (env.fixed_steps or 0) - len(times)
+            if pace * steps_left > _CLEARLY_LONGER * max(self.clock.left, 0):
                 raise _OutOfTime
 
         return watch
@@ -176,7 +175,7 @@ class Trial:
     def remarks(self) -> list[str]:
         env, clean = self.runner.loaded.spec.env, np.array(self.clean)
         if not self.clean:
-            whole = self.seconds_a_step * (env.max_steps or math.nan)
+            whole = self.seconds_a_step * (env.fixed_steps or math.nan)
             pace = f": one takes about {duration(whole)}" if math.isfinite(whole) else ""
             return [f"no episode fits in the two minutes that init takes{pace}"]
         random = f"{np.mean(self.random):.4g}" if self.random else "not measured"
