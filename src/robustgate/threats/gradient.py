@@ -140,7 +140,11 @@ class Persistent(_Iterated):
 
         controller = context.controller
         # A victim that acts in chunks remembers its plan, which the objective covers whole.
-        if (controller.is_recurrent or controller.frame_stack) and controller.plan_length == 1:
+        remembers = controller.plan_length == 1 and (
+            controller.is_recurrent or controller.frame_stack
+        )
+        # Between two sampled latents, most of the drift is chance and no harm.
+        if remembers and context.objective in ("policy", "critic"):
             return Misleading(self, context)
         return super().reset(context, noise)
 
