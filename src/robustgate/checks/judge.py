@@ -429,11 +429,15 @@ class _SequentialTest:
     def _is_hasty(self, reading: Reading) -> bool:
         """Whether an early failure of a mean rests on no episode being better than those seen."""
         plan, threshold = self._plan, self._requirement.threshold
-        is_open_mean = plan.needs_random and not plan.is_ratio and plan.metric != "success"
+        is_open_mean = plan.needs_random and plan.metric != "success"
         if not (self._look.is_early and is_open_mean and threshold is not None):
             return False
-        influence = reading.influence
-        return not (influence and influence.is_clearly_under(threshold, self._look.error))
+        if (influence := reading.influence) is None:
+            return True
+        if self._requirement.BOUND == "max":
+            influence, threshold = -influence, -threshold
+        # This comes on top of the bound, and its imaginary episode is harsh.
+        return not influence.is_clearly_under(threshold, 2 * self._look.error)
 
     def _against_a_pass(self, trial: Trial, evidence: Evidence) -> Obstacle | None:
         requirement = self._requirement
