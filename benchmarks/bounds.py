@@ -80,8 +80,7 @@ def false_failures() -> None:
     """Of the judge itself, with the victim exactly at its threshold."""
     print("| Returns | `clean_return`, any look | Its early look | `retention`'s | `cvar`'s |")
     skewed = {name: entry for name, entry in RETURNS.items() if name.startswith("Skewed")}
-    jackpots: Draw = lambda random, count: 1000.0 * (random.random(count) < 0.25)  # noqa: E731
-    for name, (draw, worst) in (skewed | {"25% earn all": (jackpots, 0)}).items():
+    for name, (draw, worst) in skewed.items():
         returns, cells = population(draw), []
         for requirement in (
             {"check": "clean_return", "min": returns.mean()},

@@ -436,8 +436,9 @@ class _SequentialTest:
             return True
         if self._requirement.BOUND == "max":
             influence, threshold = -influence, -threshold
-        # This comes on top of the bound, and its imaginary episode is harsh.
-        return not influence.is_clearly_under(threshold, 2 * self._look.error)
+        # A ratio's bound already imagines an episode as good as the best clean one.
+        error = self._look.error * (2 if plan.is_ratio else 1)
+        return not influence.is_clearly_under(threshold, error)
 
     def _against_a_pass(self, trial: Trial, evidence: Evidence) -> Obstacle | None:
         requirement = self._requirement
