@@ -26,6 +26,7 @@ from robustgate.threats.model import require_fit_for_pixels
 from robustgate.threats.schedules import Temporal
 
 if TYPE_CHECKING:
+    from robustgate.evaluation.rollout import Step
     from robustgate.evaluation.runner import Runner
 
 
@@ -189,7 +190,9 @@ class _Prober:
         """Of one episode, in a block of the size that the gate will use."""
         block, times = self._runner.blocks[0], list[float]()
 
-        def note(step: object) -> None:
+        def note(step: Step) -> None:
+            if step.threatened is not None:
+                step.threatened.drop_twin()  # only an episode's first steps have one
             times.append(time.perf_counter())
             if len(times) > _MOST_STEPS or times[-1] - times[0] > _MOST_SECONDS:
                 raise _Enough

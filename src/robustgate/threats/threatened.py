@@ -162,6 +162,10 @@ class Threatened:
             for episode, onset in enumerate(now.began.max(0))
         ]
 
+    def drop_twin(self) -> None:
+        """Stop asking what the victim would decide unharmed, which doubles the first steps."""
+        self._now.twin = None
+
     def save(self) -> object:
         """Return the state between two steps, with the victim's memory and the threat's own."""
         return self._batch.save(), self._victim and self._victim.save(), self._copied(self._now)

@@ -176,8 +176,8 @@ class Trial:
         env, clean = self.runner.loaded.spec.env, np.array(self.clean)
         if not self.clean:
             whole = self.seconds_a_step * (env.fixed_steps or math.nan)
-            pace = f": one takes about {duration(whole)}" if math.isfinite(whole) else ""
-            return [f"no episode fits in the two minutes that init takes{pace}"]
+            pace = f": each takes about {duration(whole)}" if math.isfinite(whole) else ""
+            return [f"two whole episodes do not fit in the two minutes that init takes{pace}"]
         random = f"{np.mean(self.random):.4g}" if self.random else "not measured"
         remarks = [
             f"clean return over {len(clean)} episodes: {clean.mean():.4g} (SD {clean.std():.3g}); "
