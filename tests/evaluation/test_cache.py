@@ -64,11 +64,11 @@ def test_a_threshold_edit_reruns_nothing_and_changes_no_number(project):
     resets.unlink()
     project.thresholds(CHECK | {"min": 0.65}, victim=toy(marker=str(resets)))
     again = project.run()
-    assert (reused(first), reused(again)) == ((0, 5), (5, 5))
+    assert (reused(first), reused(again)) == ((0, 8), (8, 8))
     assert set(resets.read_text().split()) == set("0123")  # those of the fingerprint
-    assert "cache: 5 of 5" in again.output
+    assert "cache: 8 of 8" in again.output
     uncached = project.run("--robust-no-cache")
-    assert reused(uncached) == (0, 5)
+    assert reused(uncached) == (0, 8)
     assert numbers(first) == numbers(again) == numbers(uncached)
 
 
@@ -92,7 +92,7 @@ def test_changing_any_one_input_misses(project):
         project.write(name, text)
     project.thresholds(CHECK, victim=victim)
     project.run()
-    assert reused(project.run()) == (5, 5)
+    assert reused(project.run()) == (8, 8)
     for name, (_, edited) in files.items():
         project.write(name, edited)
         assert reused(project.run())[0] == 0, name
@@ -102,7 +102,7 @@ def test_changing_any_one_input_misses(project):
     project.thresholds(CHECK, victim=victim | {"defense": "normalize_clip"})
     assert reused(project.run())[0] == 0
     project.thresholds(CHECK | {"budget": 0.11}, victim=victim)
-    assert reused(project.run()) == (3, 5)  # all but the attack and its audit
+    assert reused(project.run()) == (5, 8)  # all but the attack and its audit
 
 
 def test_libraries_our_own_code_and_the_device_are_in_the_key(tmp_path, monkeypatch):
@@ -196,7 +196,7 @@ def test_the_progress_report_of_a_long_run_is_no_input(project):
     )
     project.thresholds(CHECK)
     assert "1 done;" in project.run().output
-    assert reused(project.run()) == (5, 5)
+    assert reused(project.run()) == (8, 8)
 
 
 @pytest.mark.parametrize(
@@ -232,9 +232,9 @@ def test_declared_data_is_an_input_although_git_ignores_it(project):
     project.thresholds(CHECK, victim=toy() | {"data": "../meshes"})
     project.run()
     project.write("scratch/notes.txt", "")
-    assert reused(project.run()) == (5, 5)
+    assert reused(project.run()) == (8, 8)
     project.write("meshes/arm/link.stl", "2")
-    assert reused(project.run()) == (0, 5)
+    assert reused(project.run()) == (0, 8)
 
 
 def test_a_checkout_elsewhere_shares_the_cache(project, tmp_path_factory):
@@ -242,7 +242,7 @@ def test_a_checkout_elsewhere_shares_the_cache(project, tmp_path_factory):
     project.thresholds(CHECK, victim=toy() | {"env": "../own.py:Mine"})
     project.run()
     project.folder = shutil.copytree(project.folder, tmp_path_factory.mktemp("other") / "copy")
-    assert reused(project.run()) == (5, 5)
+    assert reused(project.run()) == (8, 8)
 
 
 UNSEEN = """\
