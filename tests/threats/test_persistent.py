@@ -12,6 +12,7 @@ from robustgate.threats.gradient import Persistent
 from tests.inside import runner_of
 from tests.project import ROOT
 from tests.threats.test_chunks import STEPS, Still
+from tests.toys import toy
 
 BUDGET, KEEP = 0.1, 0.8
 STACK = {"frame_stack": {"frames": 4, "padding": "repeat"}}
@@ -45,6 +46,11 @@ class Leaky(Direct):
 
     def predict(self, belief, action, noise):
         return belief
+
+
+class Differencing(Direct):
+    def observe(self, observation, state, noise):
+        return observation[:, 1:] - 0.9 * observation[:, :1]
 
 
 class Ragged(Still):
@@ -98,6 +104,18 @@ def test_it_reaches_the_optimum_on_a_leaky_memory(objective, norm):
 def test_it_keeps_its_side_under_every_schedule(temporal, attacked):
     found = kept(gate_of(Leaky), temporal=temporal)
     assert found == pytest.approx(leaky_optimum(attacked), abs=1e-3)
+
+
+def test_it_changes_sides_against_a_victim_that_takes_differences():
+    gate = gate_of(Differencing, frame_stack={"frames": 2, "padding": "zeros"})
+    lost = BUDGET + 1.9 * BUDGET * (STEPS - 1)
+    assert kept(gate) == pytest.approx(1 - lost / STEPS, abs=1e-3)
+
+
+def test_it_crosses_the_whole_budget_in_one_step():
+    """The side that flips a linear classifier changes at random from step to step."""
+    gate = Gate(toy("scores", "Choose"), episodes=32, worst_return=0)
+    assert kept(gate) == kept(gate, "fgsm") < 0.95
 
 
 def test_it_passes_through_smoothing_whole():

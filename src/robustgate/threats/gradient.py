@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from robustgate.policy.controller import Controller
 
 _BLIND_SHARE = 0.5
+_GAIN_TO_CHANGE_SIDES = 3
+"""Four times a squared distance: the action moves twice as far."""
 
 
 def blindness(label: str, exposure: Exposure) -> str | None:
@@ -133,7 +136,7 @@ class Persistent(_Iterated):
 
     @property
     def stride(self) -> float:
-        return self.step_size or 1.8 / self.steps
+        return self.step_size or 2 / self.steps  # enough to cross the ball
 
     def reset(self, context: Context, noise: Noise) -> Hooks:
         from robustgate.threats.losses import Misleading
@@ -149,13 +152,22 @@ class Persistent(_Iterated):
         return super().reset(context, noise)
 
     def optimise(self, problem: Problem, noise: Noise) -> Descent:
-        """The mirrored point is not tried, since changing sides is what this attack avoids."""
-        return self.search(problem, noise)
+        """Change sides only for a far higher loss, as on a victim that takes differences."""
+        result, ball = self.search(problem, noise), problem.ball
+        if not problem.two_sided:
+            return result
+        found = result.found
+        mirror = ball.deliver(ball.project(2 * ball.centre - found.point))
+        rise = found.loss if problem.flat_at_centre else found.loss - problem.loss(ball.centre)
+        other = problem.loss(mirror)
+        is_far_higher = other > found.loss + _GAIN_TO_CHANGE_SIDES * rise.abs()
+        return result.or_better(mirror, other.where(is_far_higher, -math.inf))
 
     def search(self, problem: Problem, noise: Noise) -> Descent:
-        ball, start = problem.ball, problem.ball.sample(noise)
-        if (carried := problem.carried) is not None:
-            start = ball.project(ball.centre + carried).where(carried.any(1, keepdim=True), start)
+        ball, carried = problem.ball, problem.carried
+        start = ball.sample(noise) if carried is None else ball.project(ball.centre + carried)
+        if carried is not None and not (has_begun := carried.any(1, keepdim=True)).all():
+            start = start.where(has_begun, ball.sample(noise))
 
         def move(point: Tensor, gradient: Tensor) -> Tensor:
             return point.add(ball.ascent(gradient), alpha=self.stride)
