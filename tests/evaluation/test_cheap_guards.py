@@ -169,3 +169,19 @@ def test_a_costly_victims_own_clean_episodes_give_its_deviations(monkeypatch, ca
     assert runner.deviations() == pytest.approx(torch.cat(seen).double().std(0, correction=0))
     runner.records([CLEAN], first)
     assert sum(len(rows) for _, rows, *_ in steps) == 10 * (first if first >= 16 else first + 16)
+
+
+def test_an_edit_to_a_librarys_task_changes_the_fingerprint(tmp_path, monkeypatch):
+    from dm_control import suite
+
+    def taken():
+        return runner_of(
+            Gate(ROOT / "fixtures/reacher_plain/victim.yaml", device="cpu")
+        ).fingerprint
+
+    monkeypatch.setattr(suite, "__path__", [*suite.__path__, str(tmp_path)])
+    (tmp_path / "rewards.py").write_text("BONUS = 0")
+    before = taken()
+    (tmp_path / "rewards.py").write_text("BONUS = 1")
+    after = taken()
+    assert (after.behaviour, after.digest != before.digest) == (before.behaviour, True)

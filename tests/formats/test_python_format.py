@@ -6,7 +6,7 @@ from robustgate import Decision, Gate, GateError
 from robustgate.core.devices import choose_device
 from robustgate.formats.weights import plain_names
 from tests.threats.watching import watch
-from tests.toys import Valued, linear, toy
+from tests.toys import WEIGHTS, Valued, linear, toy
 
 
 class Impure(Valued):
@@ -123,3 +123,57 @@ class Queued(torch.nn.Module):
 def test_a_queue_inside_a_module_is_blamed_on_the_victim():
     with pytest.raises(GateError, match="the victim gave 2 actions for 3 observations"):
         Gate(toy(f"{__name__}:Queued")).clean_return().measure()
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.RNNCell(4, 1, bias=False)
+
+    def initial_state(self, batch):
+        return torch.zeros(batch, 1)
+
+    def observe(self, observation, state, noise):
+        return self.cell(observation, state)
+
+    def act(self, belief, noise):
+        return Decision(belief)
+
+    def advance(self, belief, action):
+        return belief
+
+
+def loosely_loaded(checkpoint):
+    victim = Recurrent()
+    victim.load_state_dict(torch.load(checkpoint), strict=False)
+    return victim
+
+
+def test_weights_that_act_only_on_a_filled_memory_must_be_loaded_too(tmp_path):
+    victim, weights = here("loosely_loaded") | {"checkpoint": tmp_path / "a.pt"}, Recurrent()
+    torch.save(weights.state_dict(), victim["checkpoint"])
+    assert Gate(victim, episodes=2).clean_return().measure().value < 10
+    torch.save({"cell.weight_ih": weights.cell.weight_ih}, victim["checkpoint"])
+    with pytest.raises(GateError, match="under another random seed"):
+        Gate(victim, episodes=2).clean_return().measure()
+
+
+class WarmingUp(Recurrent):
+    def __init__(self, batch):
+        super().__init__()
+        self.batch, self.is_warm = batch, False
+
+    def observe(self, observation, state, noise):
+        return observation @ torch.tensor(WEIGHTS)[:, None] * self.is_warm
+
+    def advance(self, belief, action):
+        self.is_warm |= len(action) == self.batch
+        return belief
+
+
+@pytest.mark.parametrize(("batch", "message"), [(2, "two answers"), (7, "adapts as it plays")])
+def test_a_victim_that_adapts_across_episodes_is_refused(batch, message):
+    """It is loaded with batches of 2, and only the check itself has 7."""
+    victim = here("WarmingUp") | {"kwargs": {"batch": batch}}
+    with pytest.raises(GateError, match=message):
+        Gate(victim, episodes=7).clean_return().measure()

@@ -155,7 +155,8 @@ class Session:
     def _require_as_loaded(self) -> None:
         if _behaviour(self.runner.loaded) != self._as_loaded:
             raise GateError(
-                "the victim is no longer the checkpoint that was loaded. If its factory loads "
+                "the victim is no longer the checkpoint that was loaded. If it adapts as it "
+                "plays, keep that in its state, and not on `self`. If its factory loads "
                 "all checkpoints into one shared network, have it build a new one each time. If a "
                 "test changes it, change only the copy that the `victim` fixture gives, or use "
                 "`monkeypatch`."
@@ -301,6 +302,7 @@ class _Setup:
         """The notes on what the check ran on, and what running it adds to the provenance."""
         if (runner := self._judged) is None:
             return self._remarks, {}
+        self._session._require_as_loaded()
         if self._session._is_stock_test:
             self._session._require_task_as_at_first(runner)
         measured = self._requirement.main_part() or self._requirement

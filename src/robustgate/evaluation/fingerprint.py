@@ -60,6 +60,15 @@ def software() -> list[object]:
     return [own_code(), sys.version, sorted(installed)]
 
 
+def _library_task(environment: Environment) -> str:
+    """The files of a library's task, which a fork or an edit can change under one version."""
+    files = set(filter(Path.is_file, environment.simulator.source_files))
+    for prefix in _TASK_MODULES.get(environment.spec.suite, ()):
+        for folder in getattr(sys.modules.get(prefix.rstrip(".")), "__path__", ()):
+            files |= {file for kind in ("*.py", "*.xml") for file in Path(folder).rglob(kind)}
+    return digest_of(files)
+
+
 def hardware(device: torch.device) -> list[object]:
     processor = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
     with suppress(OSError):
@@ -106,7 +115,7 @@ class Fingerprint:
         scene = _compiled_scene(environment) if has_scene else None
         unread = [path for path in arguments if not (scene and path.suffix == ".xml")]
         opaque = [*_unknown_code(loaded), *sorted(project.setup_code), *unread]
-        env = loaded.spec.env
+        env, device = loaded.spec.env, loaded.controller.device
         names = [env.id, [each.name for each in env.task_wrappers], simulator.classes]
         inputs = cls(
             settings=digest(project.relative(text), scene),
@@ -114,7 +123,7 @@ class Fingerprint:
             project=code_digest(set(project.setup_code)),
             code=code_digest(code_behind(loaded)),
             task_code=digest(definitions_digest(json.dumps(names), built), _registered(env.id)),
-            machine=digest(software(), hardware(loaded.controller.device)),
+            machine=digest(software(), _library_task(environment), hardware(device)),
             victim=behaviour_of(loaded.controller, loaded.examples),
             features=environment.sensors.size,
             canary=(),

@@ -11,6 +11,8 @@ from robustgate.core.noise import Noise
 from robustgate.policy.controller import Controller
 from robustgate.policy.trees import tensors_of
 
+_STEPS, _PLANNED_STEPS = 32, 2
+
 
 def weights_of(victim: object) -> list[Tensor | np.ndarray]:
     """Of a module, or the modules and arrays that an object holds."""
@@ -31,8 +33,19 @@ def behaviour_of(controller: Controller, rows: Tensor) -> str:
     return _digest([*weights_of(controller.victim), *answers])
 
 
+@torch.no_grad()
 def answers_digest(controller: Controller, rows: Tensor) -> str:
-    return _digest([*_answers(controller, rows)])
+    """Of several steps for a victim with memory, as some weights act only once that is filled."""
+    answers, capabilities = _answers(controller, rows), controller.capabilities
+    has_memory = capabilities.is_recurrent or controller.frame_stack
+    if has_memory and capabilities.is_seedable and controller.can_act:
+        noise = Noise.from_seeds(range(len(rows)), controller.device)
+        memory = controller.initial_memory(len(rows))
+        with blame("the victim crashed"):
+            for step in range(_PLANNED_STEPS if controller.planner else _STEPS):
+                decision, memory = controller.step(rows.roll(step, 0), memory, noise.fork(step))
+                answers += tensors_of(decision)
+    return _digest([*answers])
 
 
 @torch.no_grad()

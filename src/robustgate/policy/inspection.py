@@ -1,6 +1,7 @@
 """Tries a freshly loaded controller on two real observations, before any episode is scored."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,11 @@ _FADED = 1e-6
 """The share of its peak, in squared change of the action, below which an effect has died away."""
 _LATER_OVER_FIRST = 10
 """In a plain history the older readings together outweigh the newest too, but by less."""
+_TWO_ANSWERS = (
+    "the victim gave two answers to one observation. Keep memory in its state "
+    "(`initial_state` and `advance`), and draw random numbers from `noise`. If they "
+    "come from a source that cannot be seeded, give the victim `is_seedable = False`."
+)
 
 
 @torch.no_grad()
@@ -46,17 +52,22 @@ def inspect_controller(controller: Controller, environment: Environment) -> tupl
     with EpisodeBatch(environment, _SEEDS) as batch:
         rows = torch.from_numpy(batch.observe()).to(controller.device)
         with blame(f"the victim cannot run on the observations of {environment.spec.id}"):
-            _require_purity(controller, rows)
+            is_unchanged = _require_purity(controller, rows)
             _require_fresh_answers(controller, rows)
             _require_logits_for_bits(controller, rows)
             has_memory = declared.is_recurrent or controller.frame_stack
             if has_memory and declared.has_policy and not controller.planner:
                 controller.plan_length = _plan_length(controller, rows)
+                if not is_unchanged():
+                    raise GateError(_TWO_ANSWERS)
     return rows, controller.plan_length
 
 
-def _require_purity(controller: Controller, rows: Tensor) -> None:
-    """An attack calls the victim many times a step, which must leave no trace in it."""
+def _require_purity(controller: Controller, rows: Tensor) -> Callable[[], bool]:
+    """An attack calls the victim many times a step, which must leave no trace in it.
+
+    Return a test of whether it still gives its first answer.
+    """
     noise = Noise.from_seeds(_SEEDS, controller.device)
     memory = controller.initial_memory(len(rows))
     if any(tensor.shape[:1] != (len(rows),) for tensor in tensors_of(memory)):
@@ -77,21 +88,22 @@ def _require_purity(controller: Controller, rows: Tensor) -> None:
 
     first = outputs(rows)
     if not controller.capabilities.is_seedable:
-        return
+        return lambda: True
+
+    def is_unchanged() -> bool:
+        return all(map(torch.equal, first, outputs(rows)))
+
     outputs(rows.where(noise.tensor(controller.sensors.is_text), rows * 0.5 + 0.1).flip(0))
     beside_itself = outputs(rows[[0, 0]])
-    if not all(map(torch.equal, first, outputs(rows))):
-        raise GateError(
-            "the victim gave two answers to one observation. Keep memory in its state "
-            "(`initial_state` and `advance`), and draw random numbers from `noise`. If they "
-            "come from a source that cannot be seeded, give the victim `is_seedable = False`."
-        )
+    if not is_unchanged():
+        raise GateError(_TWO_ANSWERS)
     pairs = zip(first, beside_itself, strict=True)
     if not all(torch.allclose(one[0], other[0], 1e-3, 1e-4) for one, other in pairs):
         raise GateError(
             "the victim's answer depends on the other episodes in its batch. If it has batch "
             "normalisation, export it in evaluation mode."
         )
+    return is_unchanged
 
 
 def _plan_length(controller: Controller, rows: Tensor) -> int:
