@@ -95,13 +95,19 @@ def judge(
 
 
 def measure(
-    requirement: ClosedLoop, runner: Runner, episodes: int, limit: float | None = None
+    requirement: ClosedLoop,
+    runner: Runner,
+    episodes: int,
+    limit: float | None = None,
+    *,
+    without: str = "",
 ) -> Judged:
     """Measure every trial at one of the looks, except that a failure spares any training.
 
-    With a `limit`, report all that stands against meeting it.
+    With a `limit`, report all that stands against meeting it. The trial that `without` names is
+    left out, if there are others.
     """
-    return _SequentialTest(requirement, runner, limit).measure(episodes)
+    return _SequentialTest(requirement, runner, limit).measure(episodes, without)
 
 
 def require_runnable(requirement: ClosedLoop, runner: Runner) -> Plan:
@@ -152,7 +158,9 @@ class _SequentialTest:
         self._looks = counts
         return self._concluded(self._early_failure() or self._take_looks(counts, gives_up))
 
-    def measure(self, episodes: int) -> Judged:
+    def measure(self, episodes: int, without: str = "") -> Judged:
+        if others := tuple(trial for trial in self._plan.trials if trial.name != without):
+            self._plan = replace(self._plan, trials=others)
         return self._concluded(self._take_looks([episodes]))
 
     def _take_looks(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from robustgate.threats.descent import Descent, Problem
 
 OBJECTIVES = ("policy", "value", "critic", "latent", "dynamics", "rollout")
-WORST = "worst"
+WORST, CONTROL = "worst", "noise"
 
 Objective = Annotated[str, name_or_import_path("objective", (*OBJECTIVES, WORST))]
 Norm = Annotated[str, one_of("norm", ("linf", "l2"))]
@@ -98,7 +98,7 @@ class GreedyAttack(BoundedThreat):
         if objective != WORST:
             require_objective(objective, controller)
             return [(self, objective)]
-        control = self.recast("noise")
+        control = self.recast(CONTROL)
         return [*((self, aim) for aim in supported_objectives(controller)), (control, None)]
 
     def most_variants(self, objective: str) -> int:

@@ -19,6 +19,7 @@ from robustgate.evaluation.runner import Runner
 from robustgate.report.result import Result
 from robustgate.stats.decision import Verdict
 from robustgate.stats.intervals import clear_sign
+from robustgate.threats.bounded import CONTROL
 from robustgate.tools.ranking.discovery import Checkpoint
 
 _ROUNDING = 1e-6
@@ -205,7 +206,7 @@ class Examiner:
         task = repr(runner.loaded.spec.env)
         rival = Rival(runner, self._firsts.get(task, runner), confidence)
         self._firsts.setdefault(task, runner)  # only now, since a broken one raises above
-        return measure(figure, rival, episodes, figure.threshold)
+        return measure(figure, rival, episodes, figure.threshold, without=CONTROL)
 
     def _with(self, standing: Standing, index: int, runner: Runner) -> Standing:
         criterion, episodes = self._criteria[index], standing.episodes
