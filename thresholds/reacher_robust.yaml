@@ -9,6 +9,7 @@ requirements:
     budgets: [0, 4/255, 8/255]
     temporal: [full, first_half, sparse]
     min: 0.8
+  - {check: retention, attack: persistent, objective: policy, budget: 8/255, min: 0.7}
   - check: fuzz
     attacks: fgsm
     objectives: [policy, latent]

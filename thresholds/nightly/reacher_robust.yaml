@@ -3,7 +3,7 @@ episodes: {min: 32, max: 128}
 worst_return: 0
 requirements:
   - check: nauc
-    attack: [pgd, noise]
+    attack: [pgd, persistent, noise]
     objective: [policy, value, critic, latent, dynamics, rollout]
     budgets: [0, 4/255, 8/255]
     temporal:

@@ -36,7 +36,10 @@ def starter_attack(trial: Trial) -> tuple[str, str]:
     if found and (found.is_clear or not suits_persistent):
         return found.stronger, found.reason
     if suits_persistent:
-        return "persistent", "which is usually the stronger on a world model or a memory"
+        return "persistent", (
+            "which is usually the stronger on a world model or a memory. `robustgate calibrate` "
+            "measures it beside `pgd`"
+        )
     return "pgd", "since the victim has no memory. `robustgate calibrate` also tries `persistent`"
 
 
