@@ -206,7 +206,7 @@ class Session:
             self.thresholds.require_fitting(case)
             setup = _Setup(self._under(case.env), case, lent)
             finding = requirement.evaluate(setup)
-            notes, learnt = setup.conclude()
+            notes, learnt = setup.conclude(finding.verdict)
         except GateError as error:
             # An error from before the victim had loaded names its own place.
             note = located(case.source if setup.provenance else "", error)
@@ -298,11 +298,12 @@ class _Setup:
     def stored_results(self, path: Path) -> list[dict[str, object]]:
         return [each.to_dict() for each in read_run(path).results]
 
-    def conclude(self) -> tuple[tuple[str, ...], dict[str, object]]:
+    def conclude(self, verdict: Verdict) -> tuple[tuple[str, ...], dict[str, object]]:
         """The notes on what the check ran on, and what running it adds to the provenance."""
         if (runner := self._judged) is None:
             return self._remarks, {}
-        self._session._require_as_loaded()
+        if verdict != Verdict.FAIL:  # a failure stands, and may show where the victim changed
+            self._session._require_as_loaded()
         if self._session._is_stock_test:
             self._session._require_task_as_at_first(runner)
         measured = self._requirement.main_part() or self._requirement
