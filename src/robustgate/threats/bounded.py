@@ -82,11 +82,11 @@ class GreedyAttack(BoundedThreat):
         raise NotImplementedError
 
     def optimise(self, problem: Problem, noise: Noise) -> Descent:
-        result, ball = self.search(problem, noise), problem.ball
+        result = self.search(problem, noise)
         if not problem.two_sided:
             return result
         # The start picked one side, and the other may be higher.
-        mirror = ball.deliver(ball.project(2 * ball.centre - result.found.point))
+        mirror = problem.mirrored(result.found.point)
         return result.or_better(mirror, problem.loss(mirror))
 
     def with_effort(self, amount: int, *, same_stride: bool = False) -> Self:

@@ -40,6 +40,10 @@ class Problem:
     def probe(self, noise: Noise) -> Tensor | None:
         return self.ball.sample(noise) if self.flat_at_centre else None
 
+    def mirrored(self, point: Tensor) -> Tensor:
+        """Return the opposite perturbation, as the victim would receive it."""
+        return self.ball.deliver(self.ball.project(2 * self.ball.centre - point))
+
 
 @dataclass(frozen=True)
 class Found:

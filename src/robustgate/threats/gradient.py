@@ -157,7 +157,7 @@ class Persistent(_Iterated):
         if not problem.two_sided:
             return result
         found = result.found
-        mirror = ball.deliver(ball.project(2 * ball.centre - found.point))
+        mirror = problem.mirrored(found.point)
         rise = found.loss if problem.flat_at_centre else found.loss - problem.loss(ball.centre)
         other = problem.loss(mirror)
         is_far_higher = other > found.loss + _GAIN_TO_CHANGE_SIDES * rise.abs()

@@ -351,6 +351,6 @@ def _on_the_side_of(offset: Tensor, problem: Problem, found: Found) -> Tensor:
     ball = problem.ball
     if not (turns := ((found.point - ball.centre) * offset).sum(1) < 0).any():
         return found.point
-    mirror = ball.deliver(ball.project(2 * ball.centre - found.point))
+    mirror = problem.mirrored(found.point)
     is_kept = turns & (problem.loss(mirror) >= _LEAST_ON_THE_SAME_SIDE * found.loss)
     return mirror.where(is_kept[:, None], found.point)
