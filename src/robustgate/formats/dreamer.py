@@ -22,6 +22,30 @@ class Belief(NamedTuple):
     """Of the distribution that `stoch` was drawn from, before the uniform mix."""
 
 
+class BlockLinear(nn.Module):
+    """`weight` is shaped (block, input, output)."""
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(self, features: Tensor) -> Tensor:
+        blocks = features.unflatten(1, (len(self.weight), -1)).transpose(0, 1)
+        return (blocks @ self.weight).transpose(0, 1).flatten(1) + self.bias
+
+
+def gated(deter: Tensor, reset: Tensor, candidate: Tensor, update: Tensor) -> Tensor:
+    return deter.lerp((reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid())
+
+
+def block_gru_step(deter: Tensor, shared: Tensor, gates: nn.Module, blocks: int) -> Tensor:
+    """Return the next memory. Each block's gates read its part of `deter` and all of `shared`."""
+    memory = deter.unflatten(1, (blocks, -1))
+    joined = torch.cat([memory, shared[:, None].expand(-1, blocks, -1)], 2)
+    opened = gates(joined.flatten(1)).unflatten(1, (blocks, 3, -1))
+    return gated(memory, *opened.unbind(2)).flatten(1)
+
+
 class DreamerBase(nn.Module):
     """A subclass builds the modules, and gives `initial_state`, `value` and `reward`."""
 

@@ -17,7 +17,7 @@ from robustgate.config.base import parse_number
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.batch import Environment
 from robustgate.envs.sensors import Sensor
-from robustgate.formats.dreamer import Belief, DreamerBase, read_agent
+from robustgate.formats.dreamer import Belief, BlockLinear, DreamerBase, block_gru_step, read_agent
 from robustgate.formats.files import fetched_beside
 from robustgate.formats.keys import WithConfig, completed_env
 from robustgate.formats.weights import Weights
@@ -97,16 +97,10 @@ class Norm(nn.Module):
         return functional.rms_norm(features, self.scale.shape, self.scale, _EPSILON)
 
 
-class BlockLinear(nn.Module):
-    def __init__(self, weights: Weights, name: str) -> None:
-        super().__init__()
-        # Saved as (output, input, block), which every product would have to copy.
-        by_block = weights.take(f"{name}.weight").permute(2, 1, 0).contiguous()
-        self.weight, self.bias = nn.Parameter(by_block, False), weights.take(f"{name}.bias")
-
-    def forward(self, features: Tensor) -> Tensor:
-        blocks = features.unflatten(1, (len(self.weight), -1)).transpose(0, 1)
-        return (blocks @ self.weight).transpose(0, 1).flatten(1) + self.bias
+def block_linear(weights: Weights, name: str) -> BlockLinear:
+    # Saved as (output, input, block), which every product would have to copy.
+    by_block = weights.take(f"{name}.weight").permute(2, 1, 0).contiguous()
+    return BlockLinear(nn.Parameter(by_block, False), weights.take(f"{name}.bias"))
 
 
 def stack(
@@ -116,7 +110,7 @@ def stack(
     layers: list[nn.Module] = []
     while f"{linear}{(index := len(layers) // 3)}.weight" in weights:
         name = f"{linear}{index}"
-        layers.append(BlockLinear(weights, name) if blocks else weights.linear(name))
+        layers.append(block_linear(weights, name) if blocks else weights.linear(name))
         layers += [Norm(weights, f"{norm}{index}"), activation()]
     return layers
 
@@ -159,17 +153,13 @@ class Core(nn.Module):
             for index, linear in enumerate(linears)
         )
         hidden = stack(weights, f"{at}hid.dyn_hid_", f"{at}hid.norm_", activation, blocks=True)
-        gates = BlockLinear(weights, f"{at}gru")
+        gates = block_linear(weights, f"{at}gru")
         self.blocks, self.gates = len(gates.weight), nn.Sequential(*hidden, gates)
 
     def forward(self, deter: Tensor, stoch: Tensor, action: Tensor) -> Tensor:
         parts = (deter, stoch, action / action.abs().clamp(min=1).detach())
         shared = torch.cat([layer(x) for layer, x in zip(self.inputs, parts, strict=True)], 1)
-        memory = deter.unflatten(1, (self.blocks, -1))
-        joined = torch.cat([memory, shared[:, None].expand(-1, self.blocks, -1)], 2)
-        gates = self.gates(joined.flatten(1)).unflatten(1, (self.blocks, 3, -1))
-        reset, candidate, update = gates.unbind(2)
-        return memory.lerp((reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid()).flatten(1)
+        return block_gru_step(deter, shared, self.gates, self.blocks)
 
 
 def two_hot_mean(logits: Tensor) -> Tensor:

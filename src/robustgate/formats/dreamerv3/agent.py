@@ -16,7 +16,15 @@ from robustgate.core.errors import GateError, shown
 from robustgate.core.noise import Noise
 from robustgate.envs.batch import Environment
 from robustgate.envs.sensors import Sensor
-from robustgate.formats.dreamer import Belief, DreamerBase, symexp, symlog
+from robustgate.formats.dreamer import (
+    Belief,
+    BlockLinear,
+    DreamerBase,
+    block_gru_step,
+    gated,
+    symexp,
+    symlog,
+)
 from robustgate.formats.dreamerv3.run import CURRENT, OF_2023, OF_2024, Config
 from robustgate.formats.r2dreamer import two_hot_mean
 from robustgate.formats.weights import Weights, require_understood, unpickled
@@ -97,16 +105,6 @@ _NAMES = {
 }
 
 
-class _BlockLinear(nn.Module):
-    def __init__(self, kernel: nn.Parameter, bias: nn.Parameter) -> None:
-        super().__init__()
-        self.kernel, self.bias = kernel, bias
-
-    def forward(self, features: Tensor) -> Tensor:
-        blocks = features.unflatten(1, (len(self.kernel), -1)).transpose(0, 1)
-        return (blocks @ self.kernel).transpose(0, 1).flatten(1) + self.bias
-
-
 class _PaddedConvolution(nn.Sequential):
     """As `SameConvolution`, for any stride. XLA puts the padding's odd row and column last."""
 
@@ -165,7 +163,7 @@ class _Layers:
         """`network` is given for a hidden layer."""
         kernel, bias = self.weights.take(f"{name}/kernel"), self._bias(name, network)
         if kernel.ndim == 3 and bias is not None:
-            return _BlockLinear(kernel, bias)
+            return BlockLinear(kernel, bias)
         layer = nn.Linear(len(kernel), kernel.shape[1], device="meta")
         layer.weight = nn.Parameter(kernel.T.contiguous(), requires_grad=False)
         layer.register_parameter("bias", bias)
@@ -254,10 +252,6 @@ class _Layers:
         return keys[0] if keys else "action"
 
 
-def _gated(deter: Tensor, reset: Tensor, candidate: Tensor, update: Tensor) -> Tensor:
-    return deter.lerp((reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid())
-
-
 class _Gru(nn.Module):
     def __init__(self, layers: _Layers) -> None:
         super().__init__()
@@ -267,7 +261,7 @@ class _Gru(nn.Module):
 
     def forward(self, deter: Tensor, stoch: Tensor, action: Tensor) -> Tensor:
         inputs = self.inputs(torch.cat([stoch, action], 1))
-        return _gated(deter, *self.gates(torch.cat([deter, inputs], 1)).chunk(3, 1))
+        return gated(deter, *self.gates(torch.cat([deter, inputs], 1)).chunk(3, 1))
 
 
 class _BlockGru(nn.Module):
@@ -282,10 +276,7 @@ class _BlockGru(nn.Module):
     def forward(self, deter: Tensor, stoch: Tensor, action: Tensor) -> Tensor:
         parts = zip(self.inputs, (deter, stoch, action), strict=True)
         shared = torch.cat([layer(part) for layer, part in parts], 1)
-        memory = deter.unflatten(1, (self.blocks, -1))
-        joined = torch.cat([memory, shared[:, None].expand(-1, self.blocks, -1)], 2)
-        gates = self.gates(joined.flatten(1)).unflatten(1, (self.blocks, 3, -1))
-        return _gated(memory, *gates.unbind(2)).flatten(1)
+        return block_gru_step(deter, shared, self.gates, self.blocks)
 
 
 class JaxDreamer(DreamerBase):
