@@ -53,7 +53,7 @@ class SavedFile:
         from robustgate.formats.weights import load_tensors, plain_names
 
         try:
-            saved = load_tensors(self.path, shown(self.path))
+            saved = load_tensors(self.path, shown(self.path), objects_beside_weights=True)
         except GateError as error:
             if not any(name.endswith("data.pkl") for name in self.members):
                 raise

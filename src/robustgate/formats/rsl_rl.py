@@ -18,6 +18,7 @@ from robustgate.formats.sb3.normaliser import Normaliser
 from robustgate.formats.weights import (
     Weights,
     flat,
+    holds_object,
     load_tensors,
     plain_names,
     require_one_array,
@@ -39,12 +40,26 @@ _OLDER_NAMES = {
     **{rf"memory_{part[0]}\.": f"{part}.rnn." for part in (*_PARTS, "teacher")},
 }
 _NOISE = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
+_OF_MOTION_PRIORS = re.compile(r"(amp|disc|discriminator)_(?!.*(actor|policy|student))")
+
+
+def _entries(checkpoint: Path) -> dict[str, Any]:
+    """Without those of AMP, whose discriminator has observations and a normaliser of its own."""
+    name = shown(checkpoint)
+    saved = load_tensors(checkpoint, name, objects_beside_weights=True)
+    saved = dict(saved) if isinstance(saved, Mapping) else {}
+    saved = {key: entry for key, entry in saved.items() if not _OF_MOTION_PRIORS.match(str(key))}
+    for key in filter(lambda key: holds_object(saved[key]), saved):
+        raise GateError(
+            f"{name} has the entry '{key}', an object that would run code when loaded and that "
+            "the policy may need. Save it as tensors, or load it with `format: python`."
+        )
+    return saved
 
 
 def read_weights(checkpoint: Path) -> tuple[Weights, str]:
     """The weights of any release under the newest one's names, and the part that acts."""
-    saved, name = load_tensors(checkpoint, shown(checkpoint)), shown(checkpoint)
-    saved, named = dict(saved) if isinstance(saved, Mapping) else {}, {}
+    saved, name, named = _entries(checkpoint), shown(checkpoint), {}
     for key, tensor in plain_names(saved.pop("model_state_dict", {})).items():
         older = next((pattern for pattern in _OLDER_NAMES if re.match(pattern, key)), None)
         named[re.sub(older, _OLDER_NAMES[older], key, count=1) if older else key] = tensor

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -57,7 +58,7 @@ def unpickled(path: Path) -> Any:
 
 # Statistics are saved beside weights as numpy's arrays, which torch alone does not take for data.
 _PLAIN_DATA: list[Any] = [
-    *(np.ndarray, np.dtype, *(type(np.dtype(code)) for code in ("f4", "f8", "i4", "i8"))),
+    *(np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bBhiqefd")),
     *(
         (builder, f"numpy.{core}.multiarray.{builder.__name__}")
         for builder in (_NUMPY_BUILDERS["_reconstruct"], _NUMPY_BUILDERS["scalar"])
@@ -74,10 +75,38 @@ _PLAIN_DATA: list[Any] = [
 ]
 
 
-def load_tensors(source: Path | IO[bytes], name: str) -> Any:
+def _stand_ins(source: Path | IO[bytes]) -> list[Any]:
+    if not (isinstance(source, Path) and zipfile.is_zipfile(source)):
+        return []
+    return [(_Inert, x) for x in torch.serialization.get_unsafe_globals_in_checkpoint(source)]
+
+
+def holds_object(saved: object) -> bool:
+    """Whether any of it is a stand-in, which lacks whatever its class would have done."""
+    if isinstance(saved, Mapping) and not isinstance(saved, _Inert):
+        saved = list(saved.values())
+    if isinstance(saved, list | tuple):
+        return any(map(holds_object, saved))
+    return isinstance(saved, _Inert) or saved is _Inert
+
+
+def _has_plain_weights(saved: object) -> bool:
+    entries = saved.items() if isinstance(saved, dict) and not isinstance(saved, _Inert) else ()
+    return any(str(key).endswith("_state_dict") and not holds_object(x) for key, x in entries)
+
+
+def load_tensors(
+    source: Path | IO[bytes], name: str, *, objects_beside_weights: bool = False
+) -> Any:
+    """Objects that may lie beside a state dict are read as stand-ins, so no code of theirs runs."""
     try:
         with torch.serialization.safe_globals(_PLAIN_DATA):
-            return torch.load(source, map_location="cpu", weights_only=True)
+            others = _stand_ins(source) if objects_beside_weights else []
+            with torch.serialization.safe_globals(others):
+                saved = torch.load(source, map_location="cpu", weights_only=True)
+        if others and not _has_plain_weights(saved):
+            raise pickle.UnpicklingError
+        return saved
     except pickle.UnpicklingError as error:
         raise GateError(
             f"{name} is not a file of plain tensors: it is damaged, or would run code when loaded"

@@ -20,6 +20,8 @@ if not (find_spec("onnx") and find_spec("onnxruntime")):
 
 import onnx
 
+from robustgate.formats.exported.onnx_pruning import needed_by, prune
+from robustgate.formats.exported.onnx_quantised import has_scales_per_call, is_quantised
 from robustgate.formats.exported.onnx_runtime import (
     Runtime,
     first_state,
@@ -28,7 +30,7 @@ from robustgate.formats.exported.onnx_runtime import (
     paired_by_name,
     require_known,
 )
-from robustgate.formats.exported.onnx_twin import add_gradients
+from robustgate.formats.exported.onnx_twin import add_gradients, add_gradients_through_rounding
 
 
 def _parsed(path: Path) -> onnx.ModelProto:
@@ -104,8 +106,9 @@ def _whole(spec: NetworkFileSpec) -> onnx.ModelProto:
 
 
 def _is_from_rsl_rl(graph: onnx.GraphProto) -> bool:
-    """By the names that its exporter and Isaac Lab's give."""
-    ends = [end.name for end in (*graph.input[:1], *graph.output)]
+    """By the names that its exporter, Isaac Lab's and BeyondMimic's give."""
+    has_motion = [end.name for end in graph.input[1:]] == ["time_step"]
+    ends = [end.name for end in (*graph.input[:1], *graph.output[: 1 if has_motion else None])]
     ends = [end for end in ends if end not in ("h_out", "c_out")]
     weights = {weight.name for weight in graph.initializer}
     return ends == ["obs", "actions"] and bool(weights & {"mlp.0.weight", "actor.0.weight"})
@@ -133,26 +136,40 @@ def _state_pairs(
 
 
 def _graph(
-    spec: NetworkFileSpec, environment: Environment, pairs: dict[str, str] | None
+    spec: NetworkFileSpec,
+    environment: Environment,
+    pairs: dict[str, str] | None,
+    is_exact: bool = False,
 ) -> tuple[Graph, Runtime]:
     model, file = _whole(spec), shown(spec.checkpoint)
-    session = open_session(model)
-    declared = {node.name: input_of(node, file) for node in session.get_inputs()}
+    session = open_session(model, is_exact)
+    declared = {node.name: node for node in session.get_inputs()}
     outputs = [node.name for node in session.get_outputs()]
     if pairs is None:
         pairs = _state_pairs(spec, list(declared), outputs, environment)
     else:
         require_known(pairs, list(declared), outputs)
-    inputs = [tensor_input for name, tensor_input in declared.items() if name not in pairs]
-    keys = keys_for(inputs, spec.input_keys, environment.sensors, file)
     others = [x for x in outputs if x not in pairs.values() or x.lower() in ("action", "actions")]
     named = others if others and spec.output_name is None else outputs
     action = picked({name: name for name in named}, spec.output_name, file)
-    runtime = Runtime(model, [*(x.name for x in inputs), *pairs], [action, *pairs.values()])
-    runtime.session = session
+    needed = needed_by(model.graph, action, pairs)
+    observed = [name for name in declared if name not in pairs]
+    read = [name for name in observed if name in needed] or observed[:1]
+    input_keys = spec.input_keys
+    if input_keys and len(input_keys) == len(observed):
+        input_keys = tuple(input_keys[observed.index(name)] for name in read)
+    inputs = [input_of(declared[name], file) for name in read]
+    keys = keys_for(inputs, input_keys, environment.sensors, file)
+    pairs = {name: fed for name, fed in pairs.items() if name in needed}
+    runtime = Runtime(model, [*read, *pairs], [action, *pairs.values()])
+    if (len(runtime.inputs), len(runtime.outputs)) == (len(declared), len(outputs)):
+        runtime.session = session
+    else:
+        prune(model.graph, needed | {*read}, runtime.outputs)
+        runtime.session = open_session(model, is_exact)
     batch = next(iter(inputs[0].shape), 1)
-    start = [first_state(declared[name], batch or 1, file) for name in pairs]
-    if pairs or batch == 1:
+    start = [first_state(input_of(declared[name], file), batch or 1, file) for name in pairs]
+    if pairs or batch == 1 or has_scales_per_call(model):
         return Stepped(runtime, inputs, keys, start, runtime.trace), runtime
     return Graph(lambda *arrays: runtime(*arrays)[0], inputs, keys, runtime.trace), runtime
 
@@ -165,7 +182,12 @@ def load(
     steps = probes_for(victim, environment)
     if isinstance(graph, Stepped):
         graph.batch_if_faithful(runtime.widened, graph.trials(steps))
-    if why_not := add_gradients(graph, runtime, steps):
+    if is_quantised(runtime.model):
+        exact, _ = _graph(spec, environment, state, is_exact=True)
+        why_not = add_gradients_through_rounding(graph, exact, runtime, steps)
+    else:
+        why_not = add_gradients(graph, runtime, steps)
+    if why_not:
         victim.has_gradients = False
         victim.loading_notes.append(f"The graph has no gradients, since {why_not}.")
     if state is None and (fed := runtime.outputs[1:]):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from robustgate.formats.exported import onnx_layers
+from robustgate.formats.exported import onnx_layers, onnx_quantised
 
 Whole = Tensor | Sequence[int]
 
@@ -206,6 +206,7 @@ ON_FIRST_INPUT: dict[str, Callable[..., Any]] = {
 OPERATORS: dict[str, Callable[..., Any]] = {
     **ON_FIRST_INPUT,
     **onnx_layers.LAYERS,
+    **onnx_quantised.QUANTISED,
     **{name: getattr(torch, name.lower()) for name in _AS_TORCH_NAMES_THEM},
     **dict(And=operator.and_, Or=operator.or_, Xor=operator.xor, Not=operator.invert),
     **dict(Equal=torch.eq, GreaterOrEqual=torch.ge, LessOrEqual=torch.le, Div=_divide),

@@ -20,8 +20,10 @@ _FATAL_ONLY = 4
 _SIDES = {"in", "input", "out", "output", "next", "new", "prev", "old", "init", "initial", "final"}
 
 
-def open_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+def open_session(model: onnx.ModelProto, is_exact: bool = False) -> onnxruntime.InferenceSession:
+    """Unless it `is_exact`, sums of bytes saturate on x86 processors that lack VNNI."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
     options.intra_op_num_threads = 1  # float sums depend on the count
     options.log_severity_level = _FATAL_ONLY  # it raises whatever else matters
     return onnxruntime.InferenceSession(

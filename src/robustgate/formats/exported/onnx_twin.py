@@ -10,6 +10,7 @@ import onnx
 import torch
 from onnx import numpy_helper
 from torch import Tensor
+from torch.utils import _pytree
 
 from robustgate.formats.exported.onnx_operators import ON_FIRST_INPUT, operators_of
 from robustgate.formats.exported.onnx_runtime import Runtime
@@ -23,6 +24,8 @@ Operators = dict[str, Callable[..., Any]]
 Made = TypeVar("Made")
 
 _TOLERANCE = 1e-3
+_TOLERANCE_IF_QUANTISED = 5e-2
+"""A last bit can round a value to the next of 256 levels, and later layers then round apart."""
 
 
 class NoTwin(Exception):
@@ -53,7 +56,8 @@ class _Node:
 
     @classmethod
     def of(cls, node: onnx.NodeProto, operators: Operators) -> "_Node":
-        if node.domain not in ("", "ai.onnx") or node.op_type not in (*operators, "If"):
+        kind = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+        if kind not in (*operators, "If"):
             raise NoTwin(f"its operator {node.op_type} is not one that is converted")
         attributes = {
             re.sub("(?=[A-Z])", "_", x.name).lower(): _plain(
@@ -66,7 +70,7 @@ class _Node:
         inputs = list(node.input)
         while inputs and not inputs[-1]:
             inputs.pop()
-        return cls(node.op_type, inputs, list(node.output), attributes, operators)
+        return cls(kind, inputs, list(node.output), attributes, operators)
 
     def reads(self) -> Iterator[str]:
         yield from filter(None, self.inputs)
@@ -147,13 +151,23 @@ def _either(shipped: Callable[..., Made], twin: Callable[..., Made], *arrays: Te
     return (twin if is_attack else shipped)(*arrays)
 
 
-def _join(graph: Graph, twin: Twin) -> None:
+def _both(shipped: Callable[..., Any], twin: Callable[..., Any], *arrays: Tensor) -> Any:
+    """onnxruntime's values with the twin's slopes, so no attack chases the gap between them."""
+
+    def through(*arrays: Tensor) -> Any:
+        return _pytree.tree_map(lambda x, y: x + (y - y.detach()), shipped(*arrays), twin(*arrays))
+
+    return _either(shipped, through, *arrays)
+
+
+def _join(graph: Graph, runtime: Runtime, by: Callable[..., Any]) -> None:
+    twin = Twin(runtime.model, runtime.inputs, runtime.outputs)
     if not isinstance(graph, Stepped):
-        graph.graph = partial(_either, graph.graph, lambda *arrays: twin(*arrays)[0])
+        graph.graph = partial(by, graph.graph, lambda *arrays: twin(*arrays)[0])
     elif graph.state_axes is None:
-        graph.run = partial(_either, graph.run, torch.vmap(twin.__call__))
+        graph.run = partial(by, graph.run, torch.vmap(twin.__call__))
     else:
-        graph.run = partial(_either, graph.run, partial(at_once, twin, graph.state_axes))
+        graph.run = partial(by, graph.run, partial(at_once, twin, graph.state_axes))
 
 
 def _answers(graph: Graph, observation: Observation, state: list[Tensor]) -> list[Tensor]:
@@ -163,13 +177,13 @@ def _answers(graph: Graph, observation: Observation, state: list[Tensor]) -> lis
 
 
 @torch.enable_grad()
-def _require_agreement(graph: Graph, steps: Sequence[Observation]) -> None:
+def _require_agreement(graph: Graph, steps: Sequence[Observation], tolerance: float) -> None:
     state, is_moved = list[Tensor](), False
     for observation in steps:
         expected = _answers(graph, observation, state)
         watched = map_tensors(lambda array: array.clone().requires_grad_(), observation)
         given, state = _answers(graph, watched, state), expected[1:]
-        if not is_close([tensor.detach() for tensor in given], expected, _TOLERANCE):
+        if not is_close([tensor.detach() for tensor in given], expected, tolerance):
             raise NoTwin("its conversion to torch does not match onnxruntime")
         if given[0].requires_grad:
             # Unequal weights, since the chances of all actions have a fixed sum.
@@ -181,16 +195,27 @@ def _require_agreement(graph: Graph, steps: Sequence[Observation]) -> None:
         raise NoTwin("its output has no slope")
 
 
-def add_gradients(graph: Graph, runtime: Runtime, steps: Sequence[Observation]) -> str | None:
+def add_gradients(
+    graph: Graph, runtime: Runtime, steps: Sequence[Observation], tolerance: float = _TOLERANCE
+) -> str | None:
     """If it cannot, it leaves the graph as it was, and says why."""
     if not all(declared.dtype.is_floating_point for declared in graph.inputs):
         return "it takes whole numbers"
     before = dict(vars(graph))
     try:
-        _join(graph, Twin(runtime.model, runtime.inputs, runtime.outputs))
-        _require_agreement(graph, steps)
+        _join(graph, runtime, _either)
+        _require_agreement(graph, steps, tolerance)
     except Exception as error:  # a graph may use an operator in any way
         vars(graph).update(before)
         cause = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
         return str(error) if isinstance(error, NoTwin) else f"torch cannot run it ({cause})"
     return None
+
+
+def add_gradients_through_rounding(
+    graph: Graph, exact: Graph, runtime: Runtime, steps: Sequence[Observation]
+) -> str | None:
+    """The twin must agree with `exact`: the same graph, with sums that cannot saturate."""
+    if not (why_not := add_gradients(exact, runtime, steps, _TOLERANCE_IF_QUANTISED)):
+        _join(graph, runtime, _both)
+    return why_not

@@ -1,4 +1,4 @@
-"""TorchScript that keeps its state in its own attributes, made pure."""
+"""TorchScript for one episode, which may keep its state in its own attributes, made pure."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -216,6 +216,34 @@ def with_own_state(
     # Batch normalisation in training mode is a fault of the export, which inspection names.
     if not running or any(each.endswith("num_batches_tracked") for each in running):
         return None
+    return _stepped(module, running, steps, output_name, file)
+
+
+@torch.no_grad()
+def for_one_row(
+    module: ScriptModule, steps: Sequence[Observation], output_name: str | int | None, file: str
+) -> StatefulScript | None:
+    """None unless it runs on a batch of one and fails on more, as one traced for a robot may."""
+
+    def takes(count: int) -> bool:
+        try:
+            with torch.jit.optimized_execution(False):
+                copy.deepcopy(module)(map_tensors(lambda array: array[:count].clone(), steps[0]))
+        except (RuntimeError, torch.jit.Error):
+            return False
+        return True
+
+    is_for_one = bool(steps) and not (takes(2) and takes(3)) and takes(1)
+    return _stepped(module, {}, steps, output_name, file) if is_for_one else None
+
+
+def _stepped(
+    module: ScriptModule,
+    running: dict[str, object],
+    steps: Sequence[Observation],
+    output_name: str | int | None,
+    file: str,
+) -> StatefulScript:
     keys = None if isinstance(steps[0], Tensor) else list(steps[0])
     arrays = _pytree.tree_leaves(steps[0])
     inputs = [Input("", (1, *each.shape[1:]), each.dtype) for each in arrays]

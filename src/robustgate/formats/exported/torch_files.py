@@ -13,7 +13,7 @@ from torch.utils import _pytree
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.batch import Environment
 from robustgate.formats import conventions
-from robustgate.formats.exported.script_state import StatefulScript, with_own_state
+from robustgate.formats.exported.script_state import StatefulScript, for_one_row, with_own_state
 from robustgate.formats.graph import Graph, Input, keys_for, picked
 from robustgate.formats.keys import NetworkFileSpec
 from robustgate.formats.module_setup import as_victim
@@ -27,12 +27,20 @@ AnySpec = TypeVar("AnySpec", bound=NetworkFileSpec)
 _RSL_RL_EXPORTER = re.compile(rb"class _Torch((MLP|LSTM|GRU)Model|PolicyExporter)\(")
 
 
-def _constants(block: Any) -> Iterator[Any]:
+def _nodes(block: Any, *kinds: str) -> Iterator[Any]:
     for node in block.nodes():
-        if node.kind() == "prim::Constant":
+        if node.kind() in kinds:
             yield node
         for inner in node.blocks():
-            yield from _constants(inner)
+            yield from _nodes(inner, *kinds)
+
+
+def _drop_training_leftovers(graph: Any) -> None:
+    """Neither changes a value. A `detach` would hide a path from attacks, and a `print` floods."""
+    for node in list(_nodes(graph, "aten::detach", "prim::data", "prim::Print")):
+        for output in node.outputs():
+            output.replaceAllUsesWith(node.inputsAt(0))
+        node.destroy()
 
 
 def _first_tensor(graph: Any, value: Any) -> Any:
@@ -58,7 +66,7 @@ def _first_among(graph: Any, values: list[Any]) -> Any:
 
 
 def _free_graph(graph: Any) -> None:
-    nodes = list(_constants(graph))
+    nodes = list(_nodes(graph, "prim::Constant"))
     devices = [x for x in nodes if x.output().type().kind() == "DeviceObjType"]
     tensors = [x for x in nodes if isinstance(x.output().toIValue(), Tensor) and x.t("value").ndim]
     if not (devices or tensors):
@@ -89,7 +97,8 @@ def read_script(file: Path | IO[bytes]) -> torch.jit.ScriptModule:
     module = load(file, "cpu")
     for part in module.modules():
         for name in part._c._method_names():
-            _free_graph(part._c._get_method(name).graph)
+            _drop_training_leftovers(graph := part._c._get_method(name).graph)
+            _free_graph(graph)
     return module
 
 
@@ -177,7 +186,8 @@ def _stateful(
     plain = ModulePolicy(module.eval(), environment.actions)
     for plain.channels_first in (False, True)[: 1 + bool(environment.sensors.images)]:
         steps = probes_for(plain, environment)
-        if found := with_own_state(module, steps, spec.output_name, shown(spec.checkpoint)):
+        given = module, steps, spec.output_name, shown(spec.checkpoint)
+        if found := with_own_state(*given) or for_one_row(*given):
             return found
     return None
 
