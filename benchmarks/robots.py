@@ -65,13 +65,13 @@ def _against_bare_physics(name: str) -> Figure:
     ours, bare, rig = time.process_time() - started, 0.0, environment.simulator.rig
     datas = [mujoco.MjData(rig.model) for _ in seeds]
     for step in steps:
-        controls = rig.controls(rig.targets(step.actions))
+        controls = rig.drive.controls(rig.drive.targets(step.actions))
         for data, state, control in zip(datas, step.states, controls, strict=True):
             data.qpos, data.qvel = np.split(state, [rig.model.nq])
             data.ctrl = control
         started = time.process_time()
         for data in datas:
-            mujoco.mj_step(rig.model, data, rig.substeps)
+            mujoco.mj_step(rig.model, data, rig.drive.substeps)
         bare += time.process_time() - started
     count = EPISODES * len(steps)
     basis = f"{count / ours:,.0f} and {count / bare:,.0f} steps/s"

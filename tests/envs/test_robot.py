@@ -244,7 +244,7 @@ MESHED = SCENE.replace("<worldbody>", '<asset><mesh file="foot.stl"/></asset><wo
         ({"stiffness": [1, 2, 3]}, "3 numbers for 4 joints"),
         ({"stiffness": {"f.": 1}}, "gives rl 0 values"),
         ({"stiffness": None, "damping": None}, "no position actuators"),
-        ({"control_dt": 0.012}, "no whole number of physics steps"),
+        ({"control_dt": 0.012, "physics_dt": 0.005}, "no whole number of physics steps"),
         ({"command": [1, 0]}, "forward, sideways, turn"),
         ({"kwargs": {"mass": 2}}, "directly under"),
         ({"xml": MESHED}, "foot.stl"),
@@ -292,8 +292,8 @@ def test_quoted_numbers_in_a_config_are_numbers(tmp_path, config):
 def test_a_clip_may_have_open_ends(tmp_path, unclipped):
     clips = f"clip: [{unclipped}, [0, 1], [null, 1], [-1, .inf]]\n"
     rig = opened(deployed(tmp_path, DEPLOY.replace("clip: null\n", clips))).simulator.rig
-    assert rig.targets(np.full(4, -9)) == pytest.approx([-8.99, 0, -26.97, -1])
-    assert rig.targets(np.full(4, 9)) == pytest.approx([9.01, 1, 1, 36.04])
+    assert rig.drive.targets(np.full(4, -9)) == pytest.approx([-8.99, 0, -26.97, -1])
+    assert rig.drive.targets(np.full(4, 9)) == pytest.approx([9.01, 1, 1, 36.04])
 
 
 @pytest.mark.parametrize("limit", ["motor", "joint"])

@@ -4,16 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from robustgate.core.errors import GateError
 
 if TYPE_CHECKING:
     import mujoco
+    import numpy as np
 
 
 class Misfit(GateError):
     """Why a simulator cannot have a fault."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Where a robot stands and where it is told to go, for a fault that lays terrain."""
+
+    parts: np.ndarray
+    """The x and y of each of its geoms."""
+    path: np.ndarray
+    """The x and y that its task asks for after each decision, from where it stands."""
+    lay: Callable[[Any], None]
+    """Takes a `Course` from `robot/terrain.py`."""
 
 
 @dataclass(frozen=True)
@@ -31,3 +44,4 @@ class Physics:
     """The seconds that one step of the simulator takes."""
     delay: Callable[[float], None] | None = None
     """Sets the seconds between an action and its effect, on the physics step."""
+    walk: Callable[[], Walk] | None = None

@@ -1,26 +1,27 @@
-"""Finds the ground under a robot, and decides whether the robot has fallen onto it.
+"""Follows the ground under a robot, and decides whether the robot has fallen onto it.
 
 Everything is relative to the robot as it stands in its default pose, so neither the height of the
 ground nor the origin of the base matters.
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import mujoco
 import numpy as np
+from scipy.ndimage import minimum_filter1d
 
 from robustgate.core.errors import GateError, unknown
-from robustgate.envs.anatomy import lineage, solid_geoms
+from robustgate.envs.anatomy import lineage
 from robustgate.envs.robot.description import FallRule
-from robustgate.envs.robot.motion import Motion
+from robustgate.envs.robot.reference import Reference
 from robustgate.envs.robot.rig import Rig
+from robustgate.envs.robot.state import RobotState
 
 _FOOT, _SOLE = 0.25, 0.05  # shares of the standing height, below which a point belongs to one
 _KNEELING_LOAD, _KNEELING_SECONDS = 0.1, 0.5  # a share of the weight, and how long it must rest
 _SUPPORTING = 0.5  # the least upward part of a contact's normal: steeper ground is a wall
-_DOWN, _FIRST_GROUP = np.array([0.0, 0.0, -1.0]), np.array([1, 0, 0, 0, 0, 0], np.uint8)
+_SAMPLED_SECONDS, _LEEWAY_SECONDS = 0.1, 0.5  # of a tracker's motion
 _Geom = mujoco.mjtGeom
 
 
@@ -30,15 +31,11 @@ class Stance:
     def __init__(self, rig: Rig, rule: FallRule) -> None:
         self.rig, self.rule, model = rig, rule, rig.model
         self._pose = pose = mujoco.MjData(model)
-        pose.qpos = rig.start
+        pose.qpos = model.qpos0 if rig.facts.start == "motion" else rig.start
         pose.qpos[rig.joints.qpos] = rig.default_pose
         mujoco.mj_kinematics(model, pose)
         mujoco.mj_comPos(model, pose)
-        bodies, is_solid = model.geom_bodyid, solid_geoms(model)
-        is_own = model.body_rootid[bodies] == rig.base
-        own = np.flatnonzero(is_own & is_solid)
-        if not len(own):
-            raise GateError("env.scene: no geom of the robot collides, so it has no feet")
+        bodies, own = model.geom_bodyid, rig.own_geoms
         bottoms, tops = np.array([_vertical_span(model, pose, int(geom)) for geom in own]).T
         self.soles = float(bottoms.min())
         self.height = float(pose.subtree_com[rig.base, 2]) - self.soles
@@ -60,17 +57,14 @@ class Stance:
         is_hinged &= model.jnt_bodyid != rig.base
         self.raised_joints = np.flatnonzero(is_hinged & (pose.xanchor[:, 2] > self._ankles))
         """Knees, hips and the like, which sink into the ground if no geom there collides."""
-        free = model.jnt_bodyid[model.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)]
-        self.is_terrain = is_solid & ~np.isin(model.body_rootid[bodies], free)
-        terrain = np.flatnonzero(self.is_terrain)
-        is_flat = (
-            len(terrain) == 1
-            and model.geom_type[terrain[0]] == int(_Geom.mjGEOM_PLANE)
-            and not model.body_rootid[bodies[terrain[0]]]
-            and pose.geom_xmat[terrain[0], 8] == 1
-        )
-        self._floor = pose.geom_xpos[terrain[0], 2] if is_flat else None
-        """The height of a terrain that is one level plane, which needs no rays."""
+        self.allowance = rig.reference and Allowance(self, rig.reference)
+        tilt = np.degrees(np.arccos(np.clip(rig.frame_at(rig.start)[2] @ rig.upright[:, 2], -1, 1)))
+        if tilt > rule.tilt and not rig.reference:
+            raise GateError(
+                f"the base starts tilted by {tilt:.0f} degrees, which is a fall. If its frame does "
+                "not have z up, turn the body in the model as the keyframe does. If the robot "
+                "starts lying down, give it a rule under `env.fall`."
+            )
 
     def is_on_foot(self, data: mujoco.MjData, geom: int, point: np.ndarray) -> bool:
         """Whether this point of a geom would be near the ground if the robot stood."""
@@ -78,33 +72,35 @@ class Stance:
         local = (point - data.xpos[body]) @ data.xmat[body].reshape(3, 3)
         return bool(pose.xpos[body, 2] + pose.xmat[body, 6:] @ local < self._ankles)
 
-    @contextmanager
-    def _terrain_alone(self) -> Iterator[None]:
-        """Make rays meet what collides. They meet what is drawn, and only as far as it is drawn."""
-        model = self.rig.model
-        fields = (model.geom_group, model.geom_matid, model.geom_rgba, model.geom_size)
-        saved = [field.copy() for field in fields]
-        model.geom_group[:], model.geom_matid[:], model.geom_rgba[:] = ~self.is_terrain, -1, 1
-        model.geom_size[model.geom_type == int(_Geom.mjGEOM_PLANE)] = 0
-        try:
-            yield
-        finally:
-            for field, values in zip(fields, saved, strict=True):
-                field[...] = values
 
-    def ground_under(self, datas: Sequence[mujoco.MjData], points: np.ndarray) -> np.ndarray:
-        """Return the height of the terrain below each point, or -inf where there is none."""
-        if self._floor is not None:
-            return np.full(len(points), self._floor)
-        model, hit = self.rig.model, np.zeros(1, np.int32)
-        with self._terrain_alone():
-            drops = np.array(
-                [
-                    mujoco.mj_ray(model, data, point, _DOWN, _FIRST_GROUP, True, -1, hit)
-                    for data, point in zip(datas, points, strict=True)
-                ]
-            )
-        return np.where(drops < 0, -np.inf, points[:, 2] - drops)
+class Allowance:
+    """What a motion itself does that would count as a fall, with a row for each of its frames."""
+
+    def __init__(self, stance: Stance, reference: Reference) -> None:
+        rig, model = stance.rig, stance.rig.model
+        pose, stride = mujoco.MjData(model), max(round(_SAMPLED_SECONDS / rig.control_dt), 1)
+        bottoms, joints, centres = [], [], []
+        for qpos in reference.qpos[::stride]:
+            pose.qpos = qpos
+            mujoco.mj_kinematics(model, pose)
+            mujoco.mj_comPos(model, pose)
+            bottoms.append([_vertical_span(model, pose, int(geom))[0] for geom in rig.own_geoms])
+            joints.append(pose.xanchor[stance.raised_joints, 2].min(initial=np.inf))
+            centres.append(pose.subtree_com[rig.base, 2])
+        self.floor = float(np.quantile(np.min(bottoms, 1), 0.25))
+        """In the motion's own coordinates. A retargeted motion may float or sink a little."""
+
+        def lowest(heights: object) -> np.ndarray:
+            """Near each frame, since a robot may be a little early or late."""
+            window = 2 * round(_LEEWAY_SECONDS / _SAMPLED_SECONDS) + 1
+            near = minimum_filter1d(np.array(heights) - self.floor, window, 0, mode="nearest")
+            return near.repeat(stride, 0)
+
+        self.heights = lowest(centres).clip(max=stance.height)
+        self.may_touch = np.zeros((len(self.heights), model.ngeom), bool)
+        self.may_touch[:, rig.own_geoms] = lowest(bottoms) < _FOOT * stance.height
+        self.may_kneel = lowest(joints) < _FOOT * stance.height
+        self.may_kneel |= (self.may_touch & stance.is_trunk).any(1)
 
 
 class Falls:
@@ -114,7 +110,7 @@ class Falls:
         self._stance = stance
         self._ground, self._knelt = np.full(count, stance.soles), np.zeros(count)
 
-    def update_ground(self, now: Motion, rows: list[int]) -> np.ndarray:
+    def update_ground(self, now: RobotState, rows: list[int]) -> np.ndarray:
         """Return the ground's height: under the centre of mass, or under the lowest support.
 
         The higher of the two counts, since a robot may straddle a gap or stand on a loose pallet.
@@ -126,17 +122,24 @@ class Falls:
         np.minimum.at(lowest, touches.robots[supports], touches.points[supports, 2])
         highest = np.where(lowest < np.inf, lowest, self._ground[rows])
         np.maximum.at(highest, touches.robots[supports], touches.points[supports, 2])
-        ground = self._stance.ground_under(now.datas, now.centres)
+        ground = now.ground_under(np.arange(len(rows)), now.centres)
         is_obstacle = ground > highest + _SOLE * self._stance.height
         ground = np.where(is_obstacle, highest, ground)
         ground = np.maximum(ground, np.where(lowest < np.inf, lowest, -np.inf))
         self._ground[rows] = np.where(ground > -np.inf, ground, self._ground[rows])
         return self._ground[rows]
 
-    def have_fallen(self, now: Motion, rows: list[int], tilts: np.ndarray) -> np.ndarray:
+    def have_fallen(
+        self, now: RobotState, rows: list[int], tilts: np.ndarray, decision: int
+    ) -> np.ndarray:
         """Judge one step, after `update_ground`."""
         stance, ground, touches = self._stance, self._ground[rows], now.touches
-        is_low = now.centres[:, 2] - ground < stance.rule.height * stance.height
+        height, must_not_touch, may_kneel = stance.height, stance.is_trunk, False
+        if allowance := stance.allowance:
+            frame = min(decision, len(allowance.heights) - 1)
+            height, may_kneel = allowance.heights[frame], allowance.may_kneel[frame]
+            must_not_touch = stance.is_trunk & ~allowance.may_touch[frame]
+        is_low = now.centres[:, 2] - ground < stance.rule.height * height
         fallen = is_low | (tilts > stance.rule.tilt)
         if stance.rule.contacts is not None:
             fallen[touches.robots[stance.is_forbidden[touches.geoms]]] = True
@@ -152,14 +155,14 @@ class Falls:
                 is_ground = touches.is_fixed[touch] and point[2] - ground[robot] < (
                     _FOOT * stance.height
                 )
-                fallen[robot] |= stance.is_trunk[geom] and is_ground and force[0] > 0
+                fallen[robot] |= must_not_touch[geom] and is_ground and force[0] > 0
         # A shin may graze a step, and a shoved Go1 drags a knee for 0.3 s. Only what lasts counts.
         kneels = (loads > _KNEELING_LOAD * stance.weight) | self._have_sunk(now, ground)
-        change = np.where(kneels, stance.rig.control_dt, -stance.rig.control_dt)
+        change = np.where(kneels & (not may_kneel), stance.rig.control_dt, -stance.rig.control_dt)
         self._knelt[rows] = knelt = np.maximum(self._knelt[rows] + change, 0)
         return fallen | (knelt >= _KNEELING_SECONDS)
 
-    def _have_sunk(self, now: Motion, ground: np.ndarray) -> np.ndarray:
+    def _have_sunk(self, now: RobotState, ground: np.ndarray) -> np.ndarray:
         """Whether a knee, a hip or another raised joint is inside the ground."""
         joints = np.array([data.xanchor for data in now.datas])[:, self._stance.raised_joints]
         robots, places = np.nonzero(joints[:, :, 2] < ground[:, None])
@@ -167,10 +170,7 @@ class Falls:
         if len(robots):  # On stairs, the ground under a joint is not that under the robot.
             points = joints[robots, places]
             above = np.column_stack([points[:, :2], now.centres[robots, 2]])
-            own_ground = self._stance.ground_under(
-                [now.datas[robot] for robot in robots.tolist()], above
-            )
-            have_sunk[robots[points[:, 2] < own_ground]] = True
+            have_sunk[robots[points[:, 2] < now.ground_under(robots, above)]] = True
         return have_sunk
 
 

@@ -1,22 +1,22 @@
 """The policy's joints in a model, and the motors that drive them."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError, unknown
-from robustgate.envs.anatomy import first_controls, first_outputs, is_servo
-from robustgate.envs.robot.description import Description, Joints, PerJoint
-from robustgate.envs.robot.scene import index_of
-
-Stepper = Callable[[mujoco.MjModel, mujoco.MjData, int], None]
-
-_HEEDS_SATURATION = 350  # MuJoCo 3.5.0, as `mj_version` gives it
+from robustgate.envs.anatomy import (
+    actuators_of,
+    driven_joints,
+    first_controls,
+    first_outputs,
+    is_servo,
+)
+from robustgate.envs.robot.description import Description, JointOrder, Joints, PerJoint
+from robustgate.envs.robot.scene import Scene, index_of, spellings
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,23 +34,35 @@ class JointSet:
     dofs: np.ndarray
 
     @classmethod
-    def of(cls, model: mujoco.MjModel, listed: Joints | None) -> Self:
-        ids = model.actuator_trnid[:, 0]
-        is_on_joint = model.actuator_trntype == int(mujoco.mjtTrn.mjTRN_JOINT)
-        names = [model.joint(x).name if on else "" for x, on in zip(ids, is_on_joint, strict=True)]
-        entries = listed or tuple(range(len(names)))
-        numbers = sorted(each for each in entries if isinstance(each, int))
-        if len(set(numbers)) == len(entries) == len(names) and numbers[0] >= 0:
-            # A robot's motors may be numbered with gaps, where its scene has no actuator.
-            entries = tuple(map(numbers.index, entries))  # type: ignore[arg-type]
-        actuators = places(entries, names, "joints")
-        if not is_on_joint[actuators].all() or len(set(ids[actuators])) < len(actuators):
+    def of(cls, scene: Scene, listed: JointOrder | None) -> Self:
+        model, names = scene.model, scene.joint_names()
+        chosen = in_order(scene, listed, "joints")
+        actuators = np.array(scene.motors)[chosen]
+        if None in map(scene.joint_of, actuators):
             raise GateError("env.joints: each must have one actuator, which drives it alone")
-        ids = ids[actuators]
-        own = [names[each] or f"actuator {each}" for each in actuators]
+        ids = model.actuator_trnid[actuators, 0]
         controls, outputs = first_controls(model)[actuators], first_outputs(model)[actuators]
         qpos, dofs = model.jnt_qposadr[ids], model.jnt_dofadr[ids]
-        return cls(own, ids, actuators, controls, outputs, qpos, dofs)
+        return cls([names[x] for x in chosen], ids, actuators, controls, outputs, qpos, dofs)
+
+
+def in_order(scene: Scene, listed: JointOrder | None, key: str) -> np.ndarray:
+    """Return the places of the listed joints among the scene's actuated ones."""
+    names = scene.joint_names()
+    entries = tuple(scene.joint_names(listed)) if isinstance(listed, str) else listed or ()
+    numbers = sorted(entry for entry in entries if isinstance(entry, int))
+    if len(set(numbers)) == len(entries) == len(names) and numbers[0] >= 0:
+        # A robot's motors may be numbered with gaps, where its scene has no actuator.
+        entries = tuple(map(numbers.index, entries))  # type: ignore[arg-type]
+    found = places(entries, names, key)
+    known = (names, scene.joint_names("breadth_first"))
+    if numbers and not scene.has_motors and [names[place] for place in found] not in known:
+        raise GateError(
+            f"env.{key}: the joints are given as the numbers of motors, and the scene has no "
+            f"actuators to number. Give the policy's order under `env.{key}`: the names, `bodies` "
+            "for a policy from mjlab, or `breadth_first` for one from Isaac Lab."
+        )
+    return found
 
 
 def places(listed: Joints | None, names: list[str], key: str) -> np.ndarray:
@@ -69,6 +81,10 @@ def places(listed: Joints | None, names: list[str], key: str) -> np.ndarray:
     return np.array(found)
 
 
+def matches(pattern: str, name: str) -> bool:
+    return any(re.fullmatch(pattern, spelt) for spelt in spellings(name))
+
+
 def per_joint(
     given: PerJoint, names: list[str], key: str, otherwise: float | None = None
 ) -> np.ndarray:
@@ -81,11 +97,11 @@ def per_joint(
     if not isinstance(given, dict):
         return np.full(len(names), given, float)
     for pattern in given:
-        if not any(re.fullmatch(pattern, name) for name in names):
+        if not any(matches(pattern, name) for name in names):
             raise GateError(f"env.{key}: {unknown('joint', pattern, names)}")
     values = []
     for name in names:
-        matched = {each for pattern, each in given.items() if re.fullmatch(pattern, name)}
+        matched = {each for pattern, each in given.items() if matches(pattern, name)}
         if len(matched) > 1 or (not matched and otherwise is None):
             raise GateError(f"env.{key} gives {name} {len(matched)} values, and it needs one")
         values.append(matched.pop() if matched else otherwise)
@@ -99,16 +115,33 @@ def _sizes(given: PerJoint, joints: JointSet, key: str) -> np.ndarray:
     return values
 
 
-def fit_motors(model: mujoco.MjModel, joints: JointSet, facts: Description) -> None:
-    """Make each actuator take a target angle, so that MuJoCo itself runs the PD law."""
+def wheels_of(joints: JointSet, facts: Description) -> np.ndarray:
+    """For each joint, whether its target is a speed."""
+    is_wheel = np.zeros(len(joints.names), bool)
+    if facts.velocity_joints:
+        is_wheel[places(facts.velocity_joints, joints.names, "velocity_joints")] = True
+    return is_wheel
+
+
+def fit_motors(
+    model: mujoco.MjModel, joints: JointSet, facts: Description, pose: np.ndarray
+) -> None:
+    """Make each actuator take a target, so that MuJoCo itself runs the PD law."""
+    is_wheel = wheels_of(joints, facts)
     if facts.stiffness is not None and facts.damping is not None:
-        gains = _sizes(facts.stiffness, joints, "stiffness")
-        _make_servos(model, joints, gains, _sizes(facts.damping, joints, "damping"))
+        stiffness = _sizes(facts.stiffness, joints, "stiffness")
+        damping = _sizes(facts.damping, joints, "damping")
+        if not (gains := np.where(is_wheel, damping, stiffness)).any():
+            raise GateError("env.stiffness is 0 for every joint, so no action would move the robot")
+        _make_servos(model, joints, stiffness, damping)
+        model.actuator_gainprm[joints.actuators, 0] = gains
+        model.actuator_biasprm[joints.actuators, 0] = stiffness * pose * is_wheel
     elif (facts.stiffness, facts.damping) != (None, None):
         raise GateError("give both `env.stiffness` and `env.damping`, or neither")
-    elif not is_servo(model, joints.actuators).all():
+    elif not np.where(is_wheel, *_servo_kinds(model, joints.actuators)).all():
         raise GateError(
-            "the scene has no position actuators, so give `env.stiffness` and `env.damping`"
+            "the scene has no position actuators, or no velocity actuators for the "
+            "`velocity_joints`, so give `env.stiffness` and `env.damping`"
         )
     if facts.torque_limit is not None:
         limits = _sizes(facts.torque_limit, joints, "torque_limit")
@@ -119,6 +152,12 @@ def fit_motors(model: mujoco.MjModel, joints: JointSet, facts: Description) -> N
     if facts.armature is not None:
         model.dof_armature[joints.dofs] = _sizes(facts.armature, joints, "armature")
         mujoco.mj_setConst(model, mujoco.MjData(model))
+
+
+def _servo_kinds(model: mujoco.MjModel, motors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each actuator holds a speed, and whether it holds a position."""
+    gain, bias = model.actuator_gainprm[motors, 0], model.actuator_biasprm[motors]
+    return (bias[:, 1] == 0) & (bias[:, 2] == -gain), is_servo(model, motors)
 
 
 def _limits(is_limited: np.ndarray, ranges: np.ndarray, factors: np.ndarray) -> np.ndarray:
@@ -135,8 +174,16 @@ def _make_servos(
     motors, controls = joints.actuators, joints.controls
     if model.actuator_dyntype[motors].any() or model.actuator_gaintype[motors].any():
         raise GateError("PD gains need plain motors, and the scene's have dynamics of their own")
+    for other in np.setdiff1d(actuators_of(model), motors):
+        is_biased = model.actuator_biasprm[other].any() and model.actuator_biastype[other]
+        if is_biased and (shared := np.intersect1d(driven_joints(model, other), joints.ids)).size:
+            raise GateError(
+                f"a second actuator holds the joint {model.joint(shared[0]).name}, and its force "
+                "would add to that of the PD gains. Leave one actuator on each joint."
+            )
     gear, gain = model.actuator_gear[joints.outputs, 0], model.actuator_gainprm[motors, 0]
-    is_torque_limit = model.actuator_ctrllimited[controls] & ~is_servo(model, motors)
+    takes_a_target = np.logical_or(*_servo_kinds(model, motors))
+    is_torque_limit = model.actuator_ctrllimited[controls] & ~takes_a_target
     # The joint's limit becomes the actuator's too: an implicit integrator heeds only that one.
     limits = _narrower(
         torque_limits(model, joints),
@@ -147,41 +194,7 @@ def _make_servos(
     model.actuator_forcerange[motors] = np.where(is_limited[:, None], limits, 0)
     model.actuator_ctrllimited[controls], model.actuator_gear[joints.outputs, 0] = False, 1
     model.actuator_biastype[motors] = mujoco.mjtBias.mjBIAS_AFFINE
-    model.actuator_gainprm[motors, 0] = stiffness
     model.actuator_biasprm[motors, :3] = np.stack([0 * damping, -stiffness, -damping], 1)
-
-
-def stepper_for(model: mujoco.MjModel, joints: JointSet, facts: Description) -> Stepper:
-    """Return `mj_step`, or a stand-in where that would brake our PD motors at their limit."""
-    implicit = [mujoco.mjtIntegrator.mjINT_IMPLICIT, mujoco.mjtIntegrator.mjINT_IMPLICITFAST]
-    motors = joints.actuators[model.actuator_forcelimited[joints.actuators].astype(bool)]
-    is_braked = mujoco.mj_version() < _HEEDS_SATURATION and model.opt.integrator in map(
-        int, implicit
-    )
-    if is_braked and facts.stiffness is not None and len(motors):
-        return partial(_step_saturating, motors)
-    return mujoco.mj_step
-
-
-def _step_saturating(
-    motors: np.ndarray, model: mujoco.MjModel, data: mujoco.MjData, steps: int
-) -> None:
-    """Step as newer versions do. Older ones damp a saturated servo, whose force is constant."""
-    (low, high), bias = model.actuator_forcerange[motors].T, model.actuator_biasprm
-    for _ in range(steps):
-        mujoco.mj_step1(model, data)
-        mujoco.mj_fwdActuation(model, data)
-        forces = data.actuator_force[motors]
-        saturated = motors[(forces <= low) | (forces >= high)]
-        if not len(saturated):
-            mujoco.mj_step2(model, data)
-            continue
-        # The damping moves into the constant term, where the integrator takes no derivative.
-        usual = bias[saturated]
-        bias[saturated, 0] += usual[:, 2] * data.actuator_velocity[saturated]
-        bias[saturated, 2] = 0
-        mujoco.mj_step2(model, data)
-        bias[saturated] = usual
 
 
 def torque_limits(model: mujoco.MjModel, joints: JointSet) -> np.ndarray:

@@ -1,86 +1,55 @@
-"""A description fitted to its scene: the model to step, its start, and what an action means."""
+"""A description fitted to its scene: the model to step, its base, and its start."""
 
 import copy
-import itertools
 import math
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError
-from robustgate.envs.anatomy import idle_controls, is_fixed, solid_geoms
+from robustgate.envs.anatomy import is_fixed, solid_geoms
 from robustgate.envs.model_fields import SharedModel
 from robustgate.envs.robot.description import Description
-from robustgate.envs.robot.joints import JointSet, fit_motors, per_joint, places
-from robustgate.envs.robot.scene import named
+from robustgate.envs.robot.drive import Drive
+from robustgate.envs.robot.joints import JointSet, fit_motors, per_joint
+from robustgate.envs.robot.reference import Reference
+from robustgate.envs.robot.scene import Scene, named
+from robustgate.envs.robot.terrain import Ground
 
-_DEEPEST, _HIGHEST, _CLEARANCE = -0.03, 0.1, 0.01  # metres from the floor to the lowest foot
-_UNCLIPPED = (-math.inf, math.inf)
+_DEEPEST, _HIGHEST, _CLEARANCE = -0.03, 0.1, 0.01  # metres from the ground to the lowest foot
+_TOUCHING, _MOST_LIFT = 0.001, 5.0
+_TURNED = math.cos(math.radians(45))
+_FILTERS = (int(mujoco.mjtDyn.mjDYN_FILTER), int(mujoco.mjtDyn.mjDYN_FILTEREXACT))
 
 
-@dataclass(frozen=True, eq=False)
 class Rig:
-    model: mujoco.MjModel
-    facts: Description
-    joints: JointSet
-    driven: np.ndarray
-    """The places among the joints of those that take an action."""
-    base: int
-    root_qpos: int
-    root_dof: int
-    default_pose: np.ndarray
-    start: np.ndarray
-    substeps: int
-    scale: np.ndarray
-    offset: np.ndarray
-    resting: np.ndarray
-    """The controls of all actuators, for those that no action drives."""
-
-    @classmethod
-    def of(cls, model: mujoco.MjModel, facts: Description) -> Self:
-        """It changes the model."""
-        joints = JointSet.of(model, facts.joints)
-        fit_motors(model, joints, facts)
-        model.opt.timestep = facts.physics_dt or model.opt.timestep
-        base = int(model.body_rootid[model.jnt_bodyid[joints.ids[0]]])
-        root = model.body_jntadr[base]
+    def __init__(self, scene: Scene, facts: Description) -> None:
+        """It changes the scene's model."""
+        self.facts, self.model = facts, scene.model
+        model, self.joints = scene.model, JointSet.of(scene, facts.joints)
+        self.base = int(model.body_rootid[model.jnt_bodyid[self.joints.ids[0]]])
+        root = model.body_jntadr[self.base]
         if root < 0 or model.jnt_type[root] != int(mujoco.mjtJoint.mjJNT_FREE):
             raise GateError(
-                f"env.scene: the base, {model.body(base).name}, has no free joint, so the robot "
-                "could neither walk nor fall"
+                f"env.scene: the base, {model.body(self.base).name}, has no free joint, so the "
+                "robot could neither walk nor fall. Give it a <freejoint/> in place of any others."
             )
-        at, pose = int(model.jnt_qposadr[root]), _default_pose(model, joints, facts)
-        start = _start(model, joints, facts, pose)
-        start[at + 2] += _lift(model, base, start)
-        driven = places(facts.action_joints, joints.names, "action_joints")
-        names = [joints.names[each] for each in driven]
-        if len(facts.target_clip or ()) not in (0, 1, len(names)):
-            raise GateError(f"env.target_clip needs one range, or {len(names)}")
-        assert facts.action_scale is not None
-        scale, offset = per_joint(facts.action_scale, names, "action_scale"), pose[driven]
-        if facts.action_offset is not None:
-            offset = per_joint(facts.action_offset, names, "action_offset")
-        resting = idle_controls(model, start)
-        resting[joints.controls] = pose * model.actuator_gear[joints.outputs, 0]
-        dof, substeps = int(model.jnt_dofadr[root]), _substeps(model, facts)
-        return cls(
-            model,
-            facts,
-            joints,
-            driven,
-            base,
-            at,
-            dof,
-            pose,
-            start,
-            substeps,
-            scale,
-            offset,
-            resting,
-        )
+        self.root_qpos, self.root_dof = int(model.jnt_qposadr[root]), int(model.jnt_dofadr[root])
+        self.default_pose = _default_pose(model, self.joints, facts)
+        fit_motors(model, self.joints, facts, self.default_pose)
+        self.notes = _set_physics_step(model, facts)
+        self.ground, self.scratch = Ground(model), mujoco.MjData(model)
+        self.own_geoms = np.flatnonzero(solid_geoms(model) & self.owns_geom[:-1])
+        """Those of the robot that collide."""
+        if not len(self.own_geoms):
+            raise GateError("env.scene: no geom of the robot collides, so it has no feet")
+        self.reference = None
+        if facts.motion:
+            self.reference = Reference(facts.motion, scene, self.joints, facts.control_dt or 0)
+        self.start, keyframe = self._start()
+        self.drive = Drive(model, self.joints, facts, self.default_pose, self.start)
+        self.start_activations = self._activations(keyframe)
 
     @cached_property
     def editable(self) -> tuple[mujoco.MjModel, SharedModel]:
@@ -103,33 +72,89 @@ class Rig:
         """Likewise, whether no force can move it."""
         return np.append(is_fixed(self.model)[self.model.geom_bodyid], False)
 
+    def frame_at(self, qpos: np.ndarray) -> np.ndarray:
+        frame, turn = np.zeros(9), qpos[self.root_qpos + 3 :][:4]
+        mujoco.mju_quat2Mat(frame, turn / np.linalg.norm(turn))
+        return frame.reshape(3, 3)
+
     @cached_property
-    def start_heading(self) -> float:
-        w, x, y, z = self.start[self.root_qpos + 3 :][:4]
-        return math.atan2(2 * (w * z + x * y), w * w + x * x - y * y - z * z)
+    def upright(self) -> np.ndarray:
+        """The robot's forward, left and up, as columns in the base's frame.
+
+        A base from CAD may have another axis up, and the model and the start then both turn it.
+        """
+        drawn, start = self.frame_at(self.model.qpos0), self.frame_at(self.start)
+        return drawn.T if max(drawn[2, 2], start[2, 2]) < _TURNED else np.eye(3)
 
     @property
     def control_dt(self) -> float:
-        return self.substeps * self.model.opt.timestep
+        return self.drive.substeps * self.model.opt.timestep
 
-    @property
-    def rest_action(self) -> np.ndarray:
-        """The action whose targets are the default pose. It is zero unless actions are absolute."""
-        gap = self.default_pose[self.driven] - self.offset
-        return np.divide(gap, self.scale, out=np.zeros_like(gap), where=self.scale != 0)
+    def _start(self) -> tuple[np.ndarray, int | None]:
+        """Return its `qpos`, and the keyframe that it comes from."""
+        model, facts, joints = self.model, self.facts, self.joints
+        own = facts.default_pose if isinstance(facts.default_pose, str) else "default_pose"
+        name, start, keyframe = facts.start or own, model.qpos0.copy(), None
+        height = facts.start_height
+        if name == "motion" and self.reference:
+            start, height = self.reference.qpos[0].copy(), height or "floor"
+            start[self.root_qpos :][:2] = model.qpos0[self.root_qpos :][:2]
+        elif name in ("model", "default_pose"):
+            (low, high), drawn = model.jnt_range[joints.ids].T, start[joints.qpos]
+            # A quadruped's knees are past their limits in the pose that its model is drawn in.
+            is_reachable = ((low <= drawn) & (drawn <= high)) | (low == high)
+            if name == "default_pose" or not is_reachable.all():
+                start[joints.qpos] = self.default_pose
+        else:
+            keyframe = named(model, "key", name, "start")
+            start = model.key_qpos[keyframe].copy()
+        if isinstance(height, float):
+            start[self.root_qpos + 2] = height + (self.ground.floor or 0)
+        gap = self.clearance(model, start)
+        if height == "floor":
+            start[self.root_qpos + 2] += _TOUCHING - gap
+        elif gap < _DEEPEST or (gap > _HIGHEST and height is None):
+            start[self.root_qpos + 2] += _CLEARANCE - gap
+        return start, keyframe
 
-    def clipped(self, actions: np.ndarray) -> np.ndarray:
-        return actions.clip(*self.facts.action_clip or _UNCLIPPED)
+    def clearance(
+        self, model: mujoco.MjModel, qpos: np.ndarray, like: mujoco.MjData | None = None
+    ) -> float:
+        """Return how far the robot is above what it would stand on, or minus how deep inside.
 
-    def targets(self, actions: np.ndarray) -> np.ndarray:
-        targets = self.offset + self.scale * self.clipped(actions)
-        return targets.clip(*np.transpose(self.facts.target_clip or _UNCLIPPED))
+        `like` has the places of any terrain that was laid.
+        """
+        data = mujoco.MjData(model)
+        data.qpos = qpos
+        if like is not None:
+            data.mocap_pos, data.mocap_quat = like.mocap_pos, like.mocap_quat
 
-    def controls(self, targets: np.ndarray) -> np.ndarray:
-        controls = np.tile(self.resting, (len(targets), 1))
-        gears = self.model.actuator_gear[self.joints.outputs[self.driven], 0]
-        controls[:, self.joints.controls[self.driven]] = targets * gears
-        return controls
+        def is_clear(lift: float) -> bool:
+            data.qpos[self.root_qpos + 2] = qpos[self.root_qpos + 2] + lift
+            mujoco.mj_kinematics(model, data)
+            mujoco.mj_collision(model, data)
+            is_own = self.owns_geom[data.contact.geom.reshape(-1, 2)]
+            return not ((is_own[:, 0] != is_own[:, 1]) & (data.contact.dist < 0)).any()
+
+        step = -_CLEARANCE if is_clear(0) else _CLEARANCE
+        lifts = np.arange(0, math.copysign(_MOST_LIFT, step), step).tolist()
+        if (edge := next((x for x in lifts if is_clear(x) == (step > 0)), None)) is None:
+            return 0.0  # there is nothing to stand on, and it will fall
+        low, high = sorted((edge, edge - step))
+        for _ in range(45):
+            middle = (low + high) / 2
+            low, high = (low, middle) if is_clear(middle) else (middle, high)
+        return -high
+
+    def _activations(self, keyframe: int | None) -> np.ndarray:
+        """An actuator with a lag starts as its keyframe has it, or else settled."""
+        model, activations = self.model, np.zeros(self.model.na)
+        if keyframe is not None and model.key_act[keyframe].any():
+            return model.key_act[keyframe].copy()
+        is_lagged = np.isin(model.actuator_dyntype[self.joints.actuators], _FILTERS)
+        places = model.actuator_actadr[self.joints.actuators[is_lagged]]
+        activations[places] = self.drive.resting[self.joints.controls[is_lagged]]
+        return activations
 
 
 def down_in(model: mujoco.MjModel) -> np.ndarray:
@@ -137,15 +162,18 @@ def down_in(model: mujoco.MjModel) -> np.ndarray:
     return model.opt.gravity / size if size else np.array([0.0, 0.0, -1.0])
 
 
-def _substeps(model: mujoco.MjModel, facts: Description) -> int:
+def _set_physics_step(model: mujoco.MjModel, facts: Description) -> list[str]:
+    """Unless one is given, shorten the scene's step until it divides the control period."""
     assert facts.control_dt is not None
-    count = facts.control_dt / model.opt.timestep
-    if not math.isclose(count, round(count), rel_tol=1e-3):
-        raise GateError(
-            f"the control period of {facts.control_dt:g} s is no whole number of physics steps of "
-            f"{model.opt.timestep:g} s. Set `env.physics_dt`."
-        )
-    return round(count)
+    period = (facts.target_filter and facts.target_filter.every) or facts.control_dt
+    model.opt.timestep = own = facts.physics_dt or model.opt.timestep
+    if facts.physics_dt or math.isclose(period / own, round(period / own), rel_tol=1e-3):
+        return []
+    model.opt.timestep = period / math.ceil(period / own)
+    return [
+        f"the scene's physics step of {own:g} s does not divide {period:g} s, so it became "
+        f"{model.opt.timestep:.3g} s."
+    ]
 
 
 def _default_pose(model: mujoco.MjModel, joints: JointSet, facts: Description) -> np.ndarray:
@@ -158,41 +186,3 @@ def _default_pose(model: mujoco.MjModel, joints: JointSet, facts: Description) -
             f"set `env.default_pose` to a keyframe, such as {model.key(0).name}, or to the angles"
         )
     return model.qpos0[joints.qpos]
-
-
-def _start(
-    model: mujoco.MjModel, joints: JointSet, facts: Description, pose: np.ndarray
-) -> np.ndarray:
-    own = facts.default_pose if isinstance(facts.default_pose, str) else "default_pose"
-    name, start = facts.start or own, model.qpos0.copy()
-    if name not in ("model", "default_pose"):
-        return model.key_qpos[named(model, "key", name, "start")].copy()
-    low, high = model.jnt_range[joints.ids].T
-    # A quadruped's knees are past their limits in the pose that its model is drawn in.
-    is_reachable = ((low <= start[joints.qpos]) & (start[joints.qpos] <= high)) | (low == high)
-    if name == "default_pose" or not is_reachable.all():
-        start[joints.qpos] = pose
-    return start
-
-
-def _lift(model: mujoco.MjModel, base: int, qpos: np.ndarray) -> float:
-    """That sets a robot on a flat floor, if it would start well inside or above it."""
-    data = mujoco.MjData(model)
-    data.qpos = qpos
-    mujoco.mj_kinematics(model, data)
-    is_solid = solid_geoms(model)
-    ground = np.flatnonzero(is_solid & (model.body_weldid[model.geom_bodyid] == 0))
-    own = np.flatnonzero(is_solid & (model.body_rootid[model.geom_bodyid] == base))
-    if len(ground) != 1 or model.geom_type[ground[0]] != int(mujoco.mjtGeom.mjGEOM_PLANE):
-        return 0.0
-
-    def gap_to(geoms: np.ndarray) -> float:
-        pairs = itertools.product(geoms, own)
-        gaps = (mujoco.mj_geomDistance(model, data, *pair, 100, None) for pair in pairs)
-        return min(gaps, default=0.0)
-
-    gap = gap_to(ground)
-    if gap > _HIGHEST:  # It may stand on a loose object.
-        gap = gap_to(np.setdiff1d(np.flatnonzero(is_solid), own))
-        return 0.0 if gap <= _HIGHEST else _CLEARANCE - gap
-    return 0.0 if _DEEPEST <= gap <= _HIGHEST else _CLEARANCE - gap

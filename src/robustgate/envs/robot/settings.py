@@ -22,14 +22,18 @@ from robustgate.envs.settings import EnvSpec
 if TYPE_CHECKING:
     from robustgate.envs.simulator import Simulator
 
-_SECONDS = 10.0
-_NEEDED = ("control_dt", "action_scale", "observations", "command")
 _INSTEAD = {
     "kwargs": "write a robot's settings directly under `env`",
     "flatten": "a robot's terms are joined in the order of `observations`",
     "frame_stack": "give a robot's terms a `history`",
     "action_repeat": "set a robot's `control_dt`",
 }
+
+
+def missing_from(facts: Description) -> list[str]:
+    """Return the keys that a robot needs and these facts lack. A tracker needs no command."""
+    needed = ["control_dt", "action_scale", "observations", *([] if facts.motion else ["command"])]
+    return [key for key in needed if getattr(facts, key) is None]
 
 
 class RobotEnv(Description, EnvSpec):
@@ -51,7 +55,7 @@ class RobotEnv(Description, EnvSpec):
                 raise KeyFault(key, instead)
         if self.seconds and self.max_steps:
             raise KeyFault("max_steps", "says the same as `seconds`; give one of them")
-        if not self.deploy and (missing := [x for x in _NEEDED if getattr(self, x) is None]):
+        if not self.deploy and (missing := missing_from(self)):
             keys = ", ".join(f"`{each}`" for each in missing)
             raise KeyFault(missing[0], f"with no config under `deploy`, a robot needs {keys}")
         return self
@@ -65,9 +69,8 @@ class RobotEnv(Description, EnvSpec):
         if self.deploy is None:
             return Deploy(Description(**self._written))
         deploy = read_deploy(self.deploy, self._written)
-        for key in _NEEDED:
-            if getattr(deploy.facts, key) is None:
-                raise GateError(f"the deploy config does not say, so set `env.{key}`")
+        for key in missing_from(deploy.facts):
+            raise GateError(f"the deploy config does not say, so set `env.{key}`")
         return replace(deploy, files=(self.deploy,))
 
     def for_candidate(self, released: Path, candidate: Path) -> tuple[Self, str]:
@@ -88,11 +91,12 @@ class RobotEnv(Description, EnvSpec):
     def open(self) -> Simulator:
         if find_spec("mujoco") is None:
             raise GateError("a robot needs mujoco. Install robustgate with its [mujoco] extra.")
+        from robustgate.envs.robot.scene import load_scene
         from robustgate.envs.robot.simulator import Robot
 
         noise = float(not self.deterministic) if self.start_noise is None else self.start_noise
-        seconds = None if self.max_steps else self.seconds or _SECONDS
-        return Robot(self.described(), self.scene, self.fall or FallRule(), noise, seconds)
+        deploy, scene, fall = self.described(), load_scene(self.scene), self.fall or FallRule()
+        return Robot(deploy, scene, fall, noise, self.seconds, self.max_steps)
 
 
 _NEARBY = ("", "params", "config", "configs")

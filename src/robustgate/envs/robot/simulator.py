@@ -1,36 +1,45 @@
 """A robot as a `Simulator`. MuJoCo runs the PD law, and the rest is done on whole arrays."""
 
-import math
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
 from gymnasium import spaces
 
 from robustgate.core.errors import GateError
-from robustgate.envs.anatomy import actuators_of
+from robustgate.core.imports import import_source
 from robustgate.envs.model_fields import OwnEdits
-from robustgate.envs.physics import Physics
+from robustgate.envs.physics import Misfit, Physics, Walk
+from robustgate.envs.robot.commands import Commands, changes_of, drawn_schedule, ends_of
 from robustgate.envs.robot.deploy import Deploy
-from robustgate.envs.robot.description import GIVEN_TERMS, FallRule
+from robustgate.envs.robot.description import FallRule
 from robustgate.envs.robot.falls import Falls, Stance
-from robustgate.envs.robot.joints import stepper_for, torque_limits
-from robustgate.envs.robot.motion import (
+from robustgate.envs.robot.joints import torque_limits
+from robustgate.envs.robot.rig import Rig, down_in
+from robustgate.envs.robot.scene import Scene
+from robustgate.envs.robot.state import (
     CEILINGS,
     UNITS,
-    Motion,
+    Progress,
+    RobotState,
     body_signals,
+    headings_of,
     motor_signals,
-    reward,
+    walking_reward,
 )
-from robustgate.envs.robot.rig import Rig, down_in
-from robustgate.envs.robot.scene import load_scene
-from robustgate.envs.robot.terms import Reader, layout_of, reader_of
+from robustgate.envs.robot.terms import Known, layout_of, readers_of
+from robustgate.envs.robot.terrain import Course
+from robustgate.envs.robot.tracking import Tracking, tracking_reward
 from robustgate.envs.sensors import Unsensed
 from robustgate.envs.simulator import Episodes, Simulator, Transition
 from robustgate.envs.snapshots import Snapshot
+
+_SECONDS = 10.0
+_START_ANGLE, _START_SPEED = 0.03, 0.05  # radians and m/s, either way
 
 
 class Robot(Simulator):
@@ -39,83 +48,109 @@ class Robot(Simulator):
     ending = "fell"
 
     def __init__(
-        self, deploy: Deploy, scene_file: Path, fall: FallRule, noise: float, seconds: float | None
+        self,
+        deploy: Deploy,
+        scene: Scene,
+        fall: FallRule,
+        noise: float,
+        seconds: float | None,
+        steps: int | None,
     ) -> None:
-        """`noise` scales the variation of the start. With no `seconds`, only a fall ends a run."""
-        scene = load_scene(scene_file)
-        self.rig = rig = Rig.of(scene.model, deploy.facts)
-        self._stance = Stance(rig, fall)
+        """`noise` scales the variation of the start."""
+        self.rig = rig = Rig(scene, deploy.facts)
+        self.stance, self.readers, self._noise = Stance(rig, fall), readers_of(rig), noise
+        self.steps = steps or round((seconds or _SECONDS) / rig.control_dt)
+        if rig.reference and not (steps or seconds):
+            self.steps = rig.reference.decisions
+        if rig.reference and deploy.facts.command:
+            raise GateError("a tracker follows `env.motion`, so it takes no `env.command`")
+        self._require_time_for_the_task()
         strongest = float(np.abs(torque_limits(rig.model, rig.joints)).max())
         self.signal_ceilings = CEILINGS | {"torque": strongest}
-        self.ending_signal = ("tilt", self._stance.rule.tilt)
-        self._readers = [reader_of(term, rig) for term in deploy.facts.observations or ()]
-        self._noise = noise
-        self._steps = round(seconds / rig.control_dt) if seconds else math.inf
-        if not self._steps:
-            raise GateError(f"env.seconds is less than one control period of {rig.control_dt:g} s")
-        self.observation_space = spaces.Dict([(x.term.key, _space(x)) for x in self._readers])
-        self.action_space = spaces.Box(-np.inf, np.inf, (len(rig.driven),), np.float32)
-        self.rest_action = rig.rest_action.astype(np.float32)
-        self.action_names = tuple(rig.joints.names[joint] for joint in rig.driven)
-        self.layout = layout_of(self._readers, deploy.facts)
-        self.notes = (*deploy.notes, *scene.notes, *_remarks(rig))
-        self.data_files = (*scene.files, *deploy.files)
-        self.reset([0])  # physics that cannot start is blamed before the policy is
+        self.ending_signal = ("tilt", fall.tilt)
+        # Physics that cannot start is blamed before the policy is.
+        sizes = [values.shape[1] for values in RobotEpisodes(self, [0]).readings([0])]
+        self.observation_space = spaces.Dict(
+            [
+                (reader.key, _space(reader.term.is_sensed, size))
+                for reader, size in zip(self.readers, sizes, strict=True)
+            ]
+        )
+        self.action_space = spaces.Box(-np.inf, np.inf, (len(rig.drive.names),), np.float32)
+        self.rest_action = rig.drive.rest_action.astype(np.float32)
+        self.action_names = tuple(rig.drive.names)
+        self.layout = layout_of(self.readers, sizes, deploy.facts)
+        self.notes = (*deploy.notes, *scene.notes, *rig.notes, *self._remarks(scene))
+        motion = [deploy.facts.motion.file] if deploy.facts.motion else []
+        self.data_files = (*scene.files, *deploy.files, *motion)
+        own = [x.term.term.rpartition(":")[0] for x in self.readers if x.term.is_own]
+        self.source_files = [Path(inspect.getfile(import_source(source))) for source in own]
+
+    def _require_time_for_the_task(self) -> None:
+        control_dt, command = self.rig.control_dt, self.rig.facts.command
+        if not self.steps:
+            raise GateError(f"env.seconds is less than one control period of {control_dt:g} s")
+        last = ends_of(changes_of(command)[-1].at).max() if command else 0
+        if last and last >= (self.steps - 1) * control_dt:
+            raise GateError(
+                f"env.command changes at {last:g} s, and an episode ends at "
+                f"{self.steps * control_dt:g} s. Raise `env.seconds`."
+            )
+
+    def _remarks(self, scene: Scene) -> Iterator[str]:
+        rig = self.rig
+        if idle := len(scene.motors) - len(rig.joints.names):
+            yield (
+                f"{idle} of the scene's actuators are not among the policy's joints. Position "
+                "actuators hold their start, and motors are limp."
+            )
+        if not np.isfinite(torque_limits(rig.model, rig.joints)).all():
+            yield "some joints have no torque limit, unlike a real robot's. Set `env.torque_limit`."
+        if rig.reference and self.steps < rig.reference.decisions:
+            played, whole = np.array([self.steps, rig.reference.decisions]) * rig.control_dt
+            yield f"an episode plays only the first {played:g} s of the motion's {whole:g} s."
 
     def reset(self, seeds: Sequence[int]) -> Episodes:
-        return RobotEpisodes(self._stance, self._readers, seeds, self._noise, self._steps)
+        return RobotEpisodes(self, seeds)
+
+    def drawn(self, seed: int) -> tuple[np.ndarray, mujoco.MjData]:
+        """Return an episode's commands and start, which are all that its seed decides."""
+        rig, noise, draws = self.rig, self._noise, np.random.default_rng(seed)
+        command, seconds = rig.facts.command or (0.0, 0.0, 0.0), self.steps * rig.control_dt
+        schedule = drawn_schedule(command, seconds, draws)
+        draws = np.random.default_rng(seed)
+        if len(schedule) == 1:  # the start then follows its one command in the same stream
+            draws.uniform(size=3)
+        else:
+            draws = draws.spawn(1)[0]
+        data = mujoco.MjData(rig.model)
+        data.qpos, data.act = rig.start, rig.start_activations
+        angles = draws.uniform(-1, 1, len(rig.joints.qpos))
+        data.qpos[rig.joints.qpos] += noise * _START_ANGLE * angles
+        data.qvel[rig.root_dof :][:2] = noise * _START_SPEED * draws.uniform(-1, 1, 2)
+        return schedule, data
 
     def start_of(self, seed: int) -> bytes:
-        command, data = _drawn(self.rig, seed, self._noise)
-        return (np.concatenate([command, data.qpos, data.qvel]) + 0.0).tobytes()  # -0.0 is 0.0
+        schedule, data = self.drawn(seed)
+        numbers = np.concatenate([schedule.ravel(), data.qpos, data.qvel])
+        return (numbers + 0.0).tobytes()  # -0.0 is 0.0
 
 
-def _space(reader: Reader) -> spaces.Box:
-    kind = Unsensed if reader.term.term in GIVEN_TERMS else spaces.Box
-    return kind(-np.inf, np.inf, (reader.size,), np.float32)
-
-
-def _remarks(rig: Rig) -> Iterator[str]:
-    if idle := len(actuators_of(rig.model)) - len(rig.joints.names):
-        yield (
-            f"{idle} of the scene's actuators are not among the policy's joints. Position "
-            "actuators hold their start, and motors are limp."
-        )
-    if not np.isfinite(torque_limits(rig.model, rig.joints)).all():
-        yield "some joints have no torque limit, unlike a real robot's. Set `env.torque_limit`."
-
-
-_START_ANGLE, _START_SPEED = 0.03, 0.05  # radians and m/s, either way
-
-
-def _drawn(rig: Rig, seed: int, noise: float) -> tuple[np.ndarray, mujoco.MjData]:
-    """Return an episode's command and start, which are all that its seed decides."""
-    draws = np.random.default_rng(seed)
-    low, high = np.array([np.broadcast_to(span, 2) for span in rig.facts.command or ()]).T
-    command, data = np.asarray(draws.uniform(low, high)), mujoco.MjData(rig.model)
-    data.qpos = rig.start
-    data.qpos[rig.joints.qpos] += noise * _START_ANGLE * draws.uniform(-1, 1, len(rig.joints.qpos))
-    data.qvel[rig.root_dof :][:2] = noise * _START_SPEED * draws.uniform(-1, 1, 2)
-    return command, data
+def _space(is_sensed: bool, size: int) -> spaces.Box:
+    return (spaces.Box if is_sensed else Unsensed)(-np.inf, np.inf, (size,), np.float32)
 
 
 class RobotEpisodes(Episodes):
-    def __init__(
-        self,
-        stance: Stance,
-        readers: Sequence[Reader],
-        seeds: Sequence[int],
-        noise: float,
-        steps: float,
-    ) -> None:
-        rig, self._falls = stance.rig, Falls(stance, len(seeds))
-        self._stance = stance
-        self._rig, self._readers, self._seeds, self._last_step = rig, readers, seeds, steps
-        count, drawn = len(seeds), [_drawn(rig, seed, noise) for seed in seeds]
-        self._commands = np.array([command for command, _ in drawn])
+    def __init__(self, robot: Robot, seeds: Sequence[int]) -> None:
+        rig, count, drawn = robot.rig, len(seeds), list(map(robot.drawn, seeds))
+        self._robot, self._rig, self._seeds = robot, rig, seeds
+        self._falls, self._progress = Falls(robot.stance, count), Progress(rig, count)
+        schedules = [schedule for schedule, _ in drawn]
+        self._commands = Commands(schedules, rig.control_dt, rig.facts.command_ramp)
         self._datas = [data for _, data in drawn]
         self._warnings = [data.warning.number for data in self._datas]  # views, slow to get
-        self._step = stepper_for(rig.model, rig.joints, rig.facts)
+        self._memories: list[dict[str, Any]] = [{} for _ in seeds]
+        self._courses: list[Course | None] = [None] * count
         self._edits: dict[int, OwnEdits] = {}
         """Of the episodes that a fault has reached."""
         self._down = np.tile(rig.down, (count, 1))
@@ -123,52 +158,106 @@ class RobotEpisodes(Episodes):
         self._lent: set[int] = set()
         self._lags = [0] * count
         """In physics steps."""
-        self._last_actions, self._is_intended = np.zeros((count, len(rig.driven))), False
-        self._targets = rig.targets(np.tile(rig.rest_action, (count, 1)))
+        self._last_actions, self._is_intended = np.zeros((count, len(rig.drive.names))), False
+        self._targets = rig.drive.targets(np.tile(rig.drive.rest_action, (count, 1)))
+        self._filtered = rig.drive.controls(self._targets)
         self._sent: list[np.ndarray] = []
         """The controls of every step so far, for a latency to reach back into."""
         # Deployed, the motors hold the default pose before the policy first looks.
         self._advance(range(count), self._targets)
+        self._commands.move_on_to(0)
+        self._tracking = None
+        if rig.reference and robot.stance.allowance:
+            self._tracking = Tracking(rig.reference, self._now, robot.stance.allowance.floor)
+
+    @property
+    def _decision(self) -> int:
+        """The number of the next one."""
+        return len(self._sent) - 1
+
+    def readings(self, rows: list[int]) -> list[np.ndarray]:
+        now = self._now if rows == self._rows else self._state(rows)
+        commands, actions = self._commands.given[rows], self._last_actions[rows]
+        memories = [self._memories[row] for row in rows]
+        known = Known(rows, self._decision, commands, actions, memories, self._tracking)
+        return [reader.read(now, known) for reader in self._robot.readers]
 
     def observe(self, rows: Sequence[int]) -> np.ndarray:  # type: ignore[override]
-        now = self._now if list(rows) == self._rows else self._motion(list(rows))
-        actions = self._last_actions[list(rows)]
-        return np.concatenate([reader.read(now, actions) for reader in self._readers], 1)
+        return np.concatenate(self.readings(list(rows)), 1)
 
     def intend(self, rows: Sequence[int], actions: np.ndarray) -> None:
-        self._last_actions[list(rows)], self._is_intended = self._rig.clipped(actions), True
+        self._last_actions[list(rows)], self._is_intended = self._rig.drive.clipped(actions), True
 
     def step(self, rows: Sequence[int], actions: np.ndarray) -> Iterable[Transition]:
-        rig, rows = self._rig, list(rows)
+        rig, drive, rows = self._rig, self._rig.drive, list(rows)
         if not self._is_intended:
             self.intend(rows, actions)
-        self._is_intended, targets = False, rig.targets(actions)
-        torques = self._advance(rows, targets)
-        ground = self._falls.update_ground(self._now, rows)
-        measured = body_signals(self._now, ground) | motor_signals(torques, self._limits[rows])
+        self._is_intended, torques = False, self._advance(rows, drive.targets(actions))
+        now, decision, commands = self._now, self._decision, self._commands.asked[rows]
+        if self._tracking:
+            measured = self._tracking.signals(now, rows, decision)
+            rewards = tracking_reward(measured)
+        else:
+            measured = self._progress.signals(now, rows, commands)
+            rewards = walking_reward(measured)
+            self._commands.move_on_to(decision)
+            self._progress.begin_again(now, rows, (self._commands.asked[rows] != commands).any(1))
+        measured |= body_signals(now, self._falls.update_ground(now, rows))
+        measured |= motor_signals(torques, self._limits[rows])
         # Of what the policy asked for, whatever a fault made of it.
-        asked = rig.targets(self._last_actions[rows])
-        measured["action_rate"] = np.abs(asked - self._targets[rows]).max(1) / rig.control_dt
-        self._targets[rows] = asked
-        fallen = self._falls.have_fallen(self._now, rows, measured["tilt"])
-        numbers = np.array(list(measured.values())).T.tolist()
-        return zip(
-            reward(measured).tolist(),
-            fallen.tolist(),
-            [len(self._sent) > self._last_step] * len(rows),
-            (dict(zip(measured, values, strict=True)) for values in numbers),
-            strict=True,
-        )
+        asked = drive.targets(self._last_actions[rows])
+        changes = np.abs(asked - self._targets[rows]) * drive.is_position
+        measured["action_rate"], self._targets[rows] = changes.max(1) / rig.control_dt, asked
+        fallen = self._falls.have_fallen(now, rows, measured["tilt"], decision)
+        is_over = decision >= self._robot.steps
+        infos = [
+            dict(zip(measured, values, strict=True))
+            for values in np.array(list(measured.values())).T.tolist()
+        ]
+        for robot, course in enumerate(now.courses):
+            if course is not None:
+                course.follow(now.datas[robot], now.datas[robot].geom_xpos[rig.own_geoms, :2])
+                has_stalled = is_over and not (course.is_crossed or fallen[robot])
+                infos[robot]["stalled"], fallen[robot] = (
+                    float(has_stalled),
+                    fallen[robot] or has_stalled,
+                )
+        return zip(rewards.tolist(), fallen.tolist(), [is_over] * len(rows), infos, strict=True)
 
     def physics(self, row: int) -> Physics:
         delay, rig = partial(self._delay, row), self._rig
         model, shared = rig.editable
         shared.lend(self._edits.setdefault(row, {}))
         self._lent.add(row)
-        return Physics(model, self._datas[row], rig.base, rig.control_dt, delay)
+        walk = partial(self._walk, row)
+        return Physics(model, self._datas[row], rig.base, rig.control_dt, delay, walk)
+
+    def _walk(self, row: int) -> Walk:
+        rig, data, steps = self._rig, self._datas[row], self._robot.steps
+        if rig.ground.floor is None:
+            raise Misfit("its scene has terrain of its own. Give a scene with a flat floor.")
+        if self._tracking:
+            path = self._tracking.path(row, steps)
+        else:
+            heading = headings_of(rig.frame_at(rig.start)[None] @ rig.upright)[0]
+            path = self._commands.path(row, steps, heading)
+        parts = data.geom_xpos[rig.own_geoms, :2]
+        return Walk(parts, path, partial(self._lay, row))
+
+    def _lay(self, row: int, course: Course) -> None:
+        """Put terrain on the floor, and lift the robot on to it."""
+        rig, data, model = self._rig, self._datas[row], self.physics(row).model
+        if self._courses[row] is not None:
+            raise Misfit("an episode can have only one terrain")
+        on_floor = rig.clearance(model, data.qpos, data)
+        course.place(model, data, rig.ground.floor or 0)
+        data.qpos[rig.root_qpos + 2] += on_floor - rig.clearance(model, data.qpos, data)
+        self._courses[row] = course
 
     def save(self) -> Snapshot:
-        return Snapshot(self, [self._rig, self._stance, self._readers], self._rig.editable[1])
+        robot = self._robot
+        shared = [robot, robot.rig, robot.rig.reference, robot.stance]
+        return Snapshot(self, shared, self._rig.editable[1])
 
     def _model_of(self, row: int) -> mujoco.MjModel:
         """Good until another row's is asked for."""
@@ -184,9 +273,9 @@ class RobotEpisodes(Episodes):
     def _delay(self, row: int, seconds: float) -> None:
         self._lags[row] = round(seconds / self._rig.model.opt.timestep)
 
-    def _motion(self, rows: list[int]) -> Motion:
-        datas, seconds = [self._datas[x] for x in rows], len(self._sent) * self._rig.control_dt
-        return Motion(self._rig, datas, self._down[rows], self._commands[rows], seconds)
+    def _state(self, rows: list[int]) -> RobotState:
+        datas, courses = [self._datas[x] for x in rows], [self._courses[x] for x in rows]
+        return RobotState(self._rig, datas, self._down[rows], courses)
 
     def _advance(self, rows: Sequence[int], targets: np.ndarray) -> np.ndarray:
         """One control period. Returns the torques as the new target lands, and at the end."""
@@ -195,26 +284,18 @@ class RobotEpisodes(Episodes):
             model = self._model_of(row := self._lent.pop())
             self._down[row], self._limits[row] = down_in(model), torque_limits(model, rig.joints)
         self._sent.append(np.zeros((len(self._datas), rig.model.nu)))
-        self._sent[-1][self._rows] = rig.controls(targets)
+        self._sent[-1][self._rows] = rig.drive.controls(targets)
+        self._sent[-1].flags.writeable = False  # so that a snapshot need not copy it
         torques = np.empty((len(rows), 2, rig.model.nv))
         for row, samples in zip(rows, torques, strict=True):
-            self._advance_one(row, samples)
+            periods, late = divmod(self._lags[row], rig.drive.substeps)
+            arriving = len(self._sent) - 1 - periods
+            controls = self._sent[max(arriving - 1, 0)][row], self._sent[max(arriving, 0)][row]
+            model, data = self._model_of(row), self._datas[row]
+            rig.drive.run(model, data, controls, late, self._filtered[row], samples)
         self._require_stable(rows)
-        self._now = self._motion(self._rows)
+        self._now = self._state(self._rows)
         return torques[:, :, rig.joints.dofs]
-
-    def _advance_one(self, row: int, torques: np.ndarray) -> None:
-        model, data, substeps = self._model_of(row), self._datas[row], self._rig.substeps
-        periods, late = divmod(self._lags[row], substeps)
-        arriving = len(self._sent) - 1 - periods
-        if late:
-            data.ctrl = self._sent[max(arriving - 1, 0)][row]
-            self._step(model, data, late)
-        data.ctrl = self._sent[max(arriving, 0)][row]
-        self._step(model, data, 1)
-        torques[0] = data.qfrc_actuator
-        self._step(model, data, substeps - late - 1)
-        torques[1] = data.qfrc_actuator
 
     def _require_stable(self, rows: Sequence[int]) -> None:
         """MuJoCo answers a blow-up by resetting, which would stand a fallen robot up again."""

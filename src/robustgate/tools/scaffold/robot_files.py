@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 import yaml
 
 from robustgate.core.errors import GateError, shown
+from robustgate.envs.robot.commands import changes_of
 from robustgate.envs.robot.deploy import config_in, read_deploy
 
 _DEPTHS = ("", "*/", "*/*/", "*/*/*/", "*/*/*/*/")
@@ -28,7 +29,9 @@ class RobotFiles:
         env: dict[str, object] = {"id": "robot", "scene": str(self.scene)}
         if self.deploy:
             facts = {key: given[key] for key in given.keys() & {"observations"}}
-            command = read_deploy(self.deploy, facts).facts.command or (_SPEED, 0, 0)
+            command = changes_of(read_deploy(self.deploy, facts).facts.command or (_SPEED, 0, 0))[
+                0
+            ].value
             env |= {"deploy": str(self.deploy), "command": _walking(command)}
         return env | ({} if "max_steps" in given else {"seconds": 10})
 

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from robustgate.envs.outcomes import summaries
+from robustgate.envs.robot.commands import changes_of
 from robustgate.envs.robot.simulator import Robot
 from robustgate.evaluation.records import CLEAN
 from robustgate.evaluation.runner import Runner
@@ -90,7 +91,8 @@ class Walk:
     @property
     def tolerance(self) -> float:
         """Under what a robot that stands still would score, unless it is told to."""
-        speeds = [np.abs(each).mean() for each in (self.robot.rig.facts.command or ())[:2]]
+        command = changes_of(self.robot.rig.facts.command or (0, 0, 0))[0].value
+        speeds = [np.abs(span).mean() for span in command[:2]]
         return max(0.6 * float(np.hypot(*speeds)), 0.1)
 
     @property

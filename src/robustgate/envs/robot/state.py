@@ -8,12 +8,30 @@ import mujoco
 import numpy as np
 
 from robustgate.envs.robot.rig import Rig
+from robustgate.envs.robot.terrain import Course
 
 
 def cross(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Several times faster than numpy's on small batches."""
     after, before = [1, 2, 0], [2, 0, 1]
     return one[:, after] * other[:, before] - one[:, before] * other[:, after]
+
+
+def headings_of(frames: np.ndarray) -> np.ndarray:
+    return np.arctan2(frames[:, 1, 0], frames[:, 0, 0])
+
+
+def turns_by(headings: np.ndarray) -> np.ndarray:
+    """Return the rotations about the vertical."""
+    cos, sin, zero = np.cos(headings), np.sin(headings), np.zeros_like(headings)
+    return np.stack([cos, -sin, zero, sin, cos, zero, zero, zero, zero + 1], 1).reshape(-1, 3, 3)
+
+
+def _matrices(quaternions: np.ndarray) -> np.ndarray:
+    matrices = np.empty((len(quaternions), 9))
+    for matrix, quaternion in zip(matrices, quaternions, strict=True):
+        mujoco.mju_quat2Mat(matrix, quaternion / np.linalg.norm(quaternion))
+    return matrices.reshape(-1, 3, 3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +51,12 @@ class Touches:
 
 
 @dataclass(frozen=True, eq=False)
-class Motion:
+class RobotState:
     rig: Rig
     datas: Sequence[mujoco.MjData]
     down: np.ndarray
     """The direction of gravity, which a slope turns."""
-    commands: np.ndarray
-    seconds: float
+    courses: Sequence[Course | None]
 
     @cached_property
     def qpos(self) -> np.ndarray:
@@ -52,6 +69,37 @@ class Motion:
     @property
     def position(self) -> np.ndarray:
         return self.qpos[:, self.rig.root_qpos :][:, :3]
+
+    @cached_property
+    def frames(self) -> np.ndarray:
+        """The base's axes, as columns."""
+        return _matrices(self.qpos[:, self.rig.root_qpos + 3 :][:, :4])
+
+    @cached_property
+    def levelling_turns(self) -> np.ndarray:
+        """Quaternions from the world's axes, which follow a slope's ground, into level ones."""
+        level = np.broadcast_to(self.rig.down, self.down.shape)
+        turns = np.column_stack([1 + self.down @ self.rig.down, cross(self.down, level)])
+        return turns / np.linalg.norm(turns, axis=1, keepdims=True)
+
+    @cached_property
+    def levelling(self) -> np.ndarray:
+        """The same as matrices."""
+        return _matrices(self.levelling_turns)
+
+    @cached_property
+    def poses(self) -> tuple[np.ndarray, np.ndarray]:
+        """A tracker's bodies' positions and frames. Those in `datas` are a physics step old."""
+        assert self.rig.reference is not None
+        return self.rig.reference.poses(self.qpos, self.rig.scratch)
+
+    def ground_under(self, robots: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Return the height of the ground below each point, in the world of its robot."""
+        heights = self.rig.ground.under([self.datas[robot] for robot in robots.tolist()], points)
+        for robot, course in enumerate(self.courses):
+            if course is not None:
+                heights[robots == robot] += course.heights(points[robots == robot, :2])
+        return heights
 
     @cached_property
     def centres(self) -> np.ndarray:
@@ -112,25 +160,23 @@ UNITS = {
     "joint_limit_use": "of the range",
     "action_rate": "rad/s",
     "foot_slip": "m/s",
+    "joint_error": "rad",
+    "body_error": "m",
+    "facing_error": "degrees",
+    "position_error": "m",
 }
-CEILINGS = {"tilt": 180.0, "torque_use": 1.0}
+CEILINGS = {"tilt": 180.0, "facing_error": 180.0, "torque_use": 1.0}
 Signals = dict[str, np.ndarray]
 
 _TRACKING_WIDTH = 0.25  # as in legged-gym, whose two tracking rewards also stand as 2 to 1
 
 
-def body_signals(now: Motion, ground: np.ndarray) -> Signals:
+def body_signals(now: RobotState, ground: np.ndarray) -> Signals:
     """`ground` is its height under each robot."""
     rig = now.rig
-    moved = (now.position - rig.start[rig.root_qpos :][:3]).T[:2]
-    bearing = rig.start_heading + np.arctan2(now.commands[:, 1], now.commands[:, 0])
     signals = {
-        "tilt": np.degrees(np.arccos((-now.gravity[:, 2]).clip(-1, 1))),
         "base_height": now.position[:, 2] - ground,
-        "distance": np.hypot(*moved),
-        "progress": moved[0] * np.cos(bearing) + moved[1] * np.sin(bearing),
-        "speed_error": np.hypot(*(now.linear_velocity - now.commands).T[:2]),
-        "turn_error": np.abs(now.angular_velocity[:, 2] - now.commands[:, 2]),
+        "distance": np.hypot(*(now.position - rig.start[rig.root_qpos :][:3]).T[:2]),
         "foot_slip": _slip(now),
     }
     if (is_limited := rig.model.jnt_limited[rig.joints.ids].astype(bool)).any():
@@ -149,7 +195,7 @@ def motor_signals(torques: np.ndarray, limits: np.ndarray) -> Signals:
     return signals
 
 
-def _slip(now: Motion) -> np.ndarray:
+def _slip(now: RobotState) -> np.ndarray:
     """The fastest that a point of the robot moves along the ground that it touches."""
     touches, on_ground = now.touches, now.touches.is_fixed
     robots, feet = touches.robots[on_ground], now.rig.model.geom_bodyid[touches.geoms[on_ground]]
@@ -162,7 +208,35 @@ def _slip(now: Motion) -> np.ndarray:
     return fastest
 
 
-def reward(signals: Signals) -> np.ndarray:
+class Progress:
+    """How far each robot has come along its commands, as it faced when each began."""
+
+    def __init__(self, rig: Rig, count: int) -> None:
+        self._origins = np.tile(rig.start[rig.root_qpos :][:2], (count, 1))
+        self._headings = np.tile(headings_of(rig.frame_at(rig.start)[None] @ rig.upright), count)
+        self._before, self._latest = np.zeros((2, count))
+
+    def begin_again(self, now: RobotState, rows: list[int], has_changed: np.ndarray) -> None:
+        if has_changed.any():
+            changed = np.array(rows)[has_changed]
+            self._origins[changed] = now.position[has_changed, :2]
+            self._headings[changed] = headings_of(now.frames[has_changed] @ now.rig.upright)
+            self._before[changed] = self._latest[changed]
+
+    def signals(self, now: RobotState, rows: list[int], commands: np.ndarray) -> Signals:
+        upright, moved = now.rig.upright, (now.position[:, :2] - self._origins[rows]).T
+        bearing = self._headings[rows] + np.arctan2(commands[:, 1], commands[:, 0])
+        along = moved[0] * np.cos(bearing) + moved[1] * np.sin(bearing)
+        self._latest[rows] = self._before[rows] + along
+        return {
+            "tilt": np.degrees(np.arccos((-now.gravity @ upright[:, 2]).clip(-1, 1))),
+            "progress": self._latest[rows],
+            "speed_error": np.hypot(*(now.linear_velocity @ upright - commands).T[:2]),
+            "turn_error": np.abs(now.angular_velocity @ upright[:, 2] - commands[:, 2]),
+        }
+
+
+def walking_reward(signals: Signals) -> np.ndarray:
     errors = (signals["speed_error"], signals["turn_error"])
     speed, turn = (np.exp(-(error**2) / _TRACKING_WIDTH) for error in errors)
     return (2 * speed + turn) / 3
