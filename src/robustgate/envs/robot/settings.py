@@ -15,11 +15,12 @@ from pydantic import Field, model_validator
 
 from robustgate.config.base import FilePath, KeyFault, NonNegative, Positive
 from robustgate.core.errors import GateError, shown
-from robustgate.envs.robot.deploy import Config, Deploy, config_in, read_deploy
 from robustgate.envs.robot.description import Description, FallRule
+from robustgate.envs.robot.layouts import Config, Deploy, config_in, read_deploy
 from robustgate.envs.settings import EnvSpec
 
 if TYPE_CHECKING:
+    from robustgate.envs.robot.scene import Scene
     from robustgate.envs.simulator import Simulator
 
 _INSTEAD = {
@@ -28,11 +29,17 @@ _INSTEAD = {
     "frame_stack": "give a robot's terms a `history`",
     "action_repeat": "set a robot's `control_dt`",
 }
+_NEEDED = {
+    "control_dt": "The seconds between two decisions.",
+    "action_scale": "The radians by which an action of 1 moves a joint's target.",
+    "observations": "The terms of the policy's input, in order.",
+    "command": "The forward speed, sideways speed and turn to ask for, such as [0.5, 0, 0].",
+}
 
 
 def missing_from(facts: Description) -> list[str]:
     """Return the keys that a robot needs and these facts lack. A tracker needs no command."""
-    needed = ["control_dt", "action_scale", "observations", *([] if facts.motion else ["command"])]
+    needed = [key for key in _NEEDED if key != "command" or not facts.motion]
     return [key for key in needed if getattr(facts, key) is None]
 
 
@@ -64,14 +71,30 @@ class RobotEnv(Description, EnvSpec):
     def _written(self) -> dict[str, Any]:
         return {x: each for x, each in self if x in Description.model_fields and each is not None}
 
-    def described(self) -> Deploy:
-        """The deploy config's facts, under those that are written here."""
+    def found(self, scene: Scene | None = None) -> Deploy:
+        """The deploy config's facts, under those that are written here. Some may be missing."""
         if self.deploy is None:
-            return Deploy(Description(**self._written))
-        deploy = read_deploy(self.deploy, self._written)
-        for key in missing_from(deploy.facts):
-            raise GateError(f"the deploy config does not say, so set `env.{key}`")
-        return replace(deploy, files=(self.deploy,))
+            deploy = Deploy(Description(**self._written))
+        else:
+            deploy = read_deploy(self.deploy, self._written, scene or self._loaded_scene())
+            deploy = replace(deploy, files=(self.deploy, *deploy.files))
+        usual = {key: _NEEDED[key] for key in missing_from(deploy.facts)}
+        return replace(deploy, missing=usual | dict(deploy.missing))
+
+    def described(self, scene: Scene | None = None) -> Deploy:
+        """The same, and an error if any is missing."""
+        deploy = self.found(scene)
+        if deploy.missing:
+            lines = "".join(f"\n  set `env.{key}`: {why}" for key, why in deploy.missing.items())
+            raise GateError(f"the deploy config does not say all that the robot needs:{lines}")
+        return deploy
+
+    def _loaded_scene(self) -> Scene:
+        if find_spec("mujoco") is None:
+            raise GateError("a robot needs mujoco. Install robustgate with its [mujoco] extra.")
+        from robustgate.envs.robot.scene import load_scene
+
+        return load_scene(self.scene)
 
     def for_candidate(self, released: Path, candidate: Path) -> tuple[Self, str]:
         """Gains and scales belong to the weights, and the command to the task."""
@@ -89,13 +112,11 @@ class RobotEnv(Description, EnvSpec):
         return env, f"the candidate runs with the gains and scales of its own {shown(own)}."
 
     def open(self) -> Simulator:
-        if find_spec("mujoco") is None:
-            raise GateError("a robot needs mujoco. Install robustgate with its [mujoco] extra.")
-        from robustgate.envs.robot.scene import load_scene
+        scene = self._loaded_scene()
         from robustgate.envs.robot.simulator import Robot
 
         noise = float(not self.deterministic) if self.start_noise is None else self.start_noise
-        deploy, scene, fall = self.described(), load_scene(self.scene), self.fall or FallRule()
+        deploy, fall = self.described(scene), self.fall or FallRule()
         return Robot(deploy, scene, fall, noise, self.seconds, self.max_steps)
 
 

@@ -15,10 +15,10 @@ from robustgate.core.imports import import_source
 from robustgate.envs.model_fields import OwnEdits
 from robustgate.envs.physics import Misfit, Physics, Walk
 from robustgate.envs.robot.commands import Commands, changes_of, drawn_schedule, ends_of
-from robustgate.envs.robot.deploy import Deploy
 from robustgate.envs.robot.description import FallRule
 from robustgate.envs.robot.falls import Falls, Stance
 from robustgate.envs.robot.joints import torque_limits
+from robustgate.envs.robot.layouts import Deploy
 from robustgate.envs.robot.rig import Rig, down_in
 from robustgate.envs.robot.scene import Scene
 from robustgate.envs.robot.state import (

@@ -11,7 +11,7 @@ import yaml
 
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.robot.commands import changes_of
-from robustgate.envs.robot.deploy import config_in, read_deploy
+from robustgate.envs.robot.layouts import config_in, read_deploy
 
 _DEPTHS = ("", "*/", "*/*/", "*/*/*/", "*/*/*/*/")
 _CONFIGS = (".yaml", ".yml")

@@ -1,10 +1,12 @@
 """Reads the deploy configs of Isaac Lab, mjlab and legged-gym as data."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -12,6 +14,9 @@ from robustgate.config.base import parse_number
 from robustgate.config.document import Document, InertLoader
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.robot.description import Description, range_end
+
+if TYPE_CHECKING:
+    from robustgate.envs.robot.scene import Scene
 
 Config = dict[str, Any]
 
@@ -36,6 +41,8 @@ class Deploy:
     facts: Description
     notes: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
+    missing: Mapping[str, str] = field(default_factory=dict)
+    """For each key of `env` that no file gives, a sentence on what to give and where it is kept."""
 
 
 class _Loader(InertLoader):
@@ -63,7 +70,7 @@ def config_in(path: Path) -> Config | None:
     return config if is_known else None
 
 
-def read_deploy(path: Path, written: Mapping[str, object]) -> Deploy:
+def read_deploy(path: Path, written: Mapping[str, object], scene: Scene | None = None) -> Deploy:
     try:
         if (config := config_in(path)) is None:
             raise GateError(
@@ -153,6 +160,7 @@ def _of_isaac_lab(config: Config, written: Mapping[str, object], notes: list[str
         "damping": _in_policy_order(config.pop("damping"), motors),
         "default_pose": config.pop("default_joint_pos"),
         "command": ranges and [ranges[axis] for axis in _AXES],
+        "command_ranges": ranges and [ranges[axis] for axis in _AXES],
         **_actions(config.pop("actions"), len(motors), notes),
         **({} if "observations" in written else _observations(observations, len(motors), notes)),
     }
