@@ -75,7 +75,8 @@ def add_terrain(spec: mujoco.MjSpec, model: mujoco.MjModel) -> bool:
         body = spec.worldbody.add_body(name=name, mocap=True, pos=[0, 0, _PARKED])
         geom = body.add_geom(name=name, rgba=[0.6, 0.55, 0.5, 0], group=0, mass=0, **shape)
         for key in (*_CONTACT, "margin", "gap"):
-            setattr(geom, key, getattr(model, f"geom_{key}")[floor])
+            if hasattr(model, f"geom_{key}"):  # newer versions have no `solmix`
+                setattr(geom, key, getattr(model, f"geom_{key}")[floor])
         for pair in np.flatnonzero((model.pair_geom1 == floor) | (model.pair_geom2 == floor)):
             foot = model.geom(model.pair_geom1[pair] + model.pair_geom2[pair] - floor).name
             twin = spec.add_pair(geomname1=name, geomname2=foot)
