@@ -158,6 +158,12 @@ def test_a_scene_under_another_suffix_finds_what_it_includes(tmp_path):
     assert opened(env).simulator.data_files == (tmp_path / "scene.MJCF", tmp_path / "robot.xml")
 
 
+def test_a_base_on_three_slides_and_a_ball_moves_as_on_a_free_joint(tmp_path):
+    slides = "".join(f'<joint type="slide" axis="{x}"/>' for x in ("1 0 0", "0 1 0", "0 0 1"))
+    jointed = SCENE.replace("<freejoint/>", f'{slides}<joint type="ball"/>')
+    assert (seen(tmp_path, "base_lin_vel", xml=jointed) == seen(tmp_path, "base_lin_vel")).all()
+
+
 def test_an_actuator_with_a_lag_starts_settled(tmp_path):
     servos = MOTORS.replace("motor", 'position kp="40" timeconst="0.1"').replace('gear="2"', "")
     env = stool(tmp_path, SCENE.replace(MOTORS, servos), stiffness=None, damping=None)

@@ -125,7 +125,14 @@ def _parsed(path: Path) -> mujoco.MjSpec:
 
 
 def _complete(spec: mujoco.MjSpec, model: mujoco.MjModel) -> Iterator[str]:
-    """mjlab keeps the bare robot in its file, and adds the rest in Python."""
+    """mjlab keeps the bare robot in its file, and humanoid-gym builds a free joint from four."""
+    kinds = [int(mujoco.mjtJoint.mjJNT_SLIDE)] * 3 + [int(mujoco.mjtJoint.mjJNT_BALL)]
+    for body in spec.worldbody.bodies if not model.nkey else ():
+        if sorted((int(joint.type) for joint in body.joints), reverse=True) == kinds:
+            for joint in body.joints:
+                spec.delete(joint) if hasattr(spec, "delete") else joint.delete()
+            body.add_freejoint()
+            yield f"the three slides and the ball joint of {body.name} became one free joint."
     if not (model.body_weldid[model.geom_bodyid] == 0).any():
         spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1])
         for geom in spec.geoms:
