@@ -9,7 +9,7 @@ from pydantic_core import core_schema
 
 from robustgate.checks.base import CHECKS, SCENE_CHECKS, Requirement
 from robustgate.checks.cases import ALIASES
-from robustgate.checks.closed_loop import closed_loop_checks
+from robustgate.checks.regression import comparable_checks
 from robustgate.config.base import Named, as_list
 from robustgate.config.sampling import Sampling
 from robustgate.envs.settings import ENVIRONMENTS, of_its_kind
@@ -82,9 +82,9 @@ class _AsWritten(GenerateJsonSchema):
     def _requirement(self, model: type[Requirement], keys: JsonSchemaValue) -> JsonSchemaValue:
         if keys.pop("measured", None) is not None:  # whose keys are written beside its own
             inner: JsonSchemaValue = {
-                key: {} for x in closed_loop_checks().values() for key in x.model_fields
+                key: {} for x in comparable_checks().values() for key in x.model_fields
             }
-            keys = inner | keys | {"metric": {"enum": list(closed_loop_checks())}, "score": {}}
+            keys = inner | keys | {"metric": {"enum": list(comparable_checks())}, "score": {}}
         keys |= {key: _one_or_many(keys[key]) for key in model.AXES if keys.get(key)}
         keys |= {"name": {"type": "string"}}
         keys |= {"env": {"type": "object", "minProperties": 1}} if model.TAKES_ENV else {}

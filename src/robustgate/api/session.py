@@ -25,6 +25,7 @@ from robustgate.core.imports import import_object
 from robustgate.core.isolation import isolated
 from robustgate.core.project import Project
 from robustgate.core.sources import objects_named_in
+from robustgate.envs.robot.task import split_of
 from robustgate.envs.traces import Trace, departure
 from robustgate.envs.watchdog import Watchdog
 from robustgate.evaluation.fingerprint import patch_in, undeclared
@@ -325,4 +326,5 @@ def _provenance(runner: Runner) -> dict[str, object]:
         "sha256": loaded.hashes,
         "victim": portable(plain(loaded.spec.model_dump())),
         **runner.sampling.model_dump(mode="json"),
+        **({"robot": robot.to_dict()} if (robot := split_of(loaded.environment)) else {}),
     }

@@ -205,8 +205,6 @@ class ClosedLoop(Requirement):
     """One figure of closed-loop episodes. A subclass supplies a plan, which the judge follows."""
 
     DETAILS: ClassVar[type[Details]] = EpisodeDetails
-    IS_PAIRED: ClassVar[bool] = True
-    """Whether its readings have the `influence` that `no_regression` compares."""
     TAKES_ENV: ClassVar[bool] = True
 
     reason: Reason = None

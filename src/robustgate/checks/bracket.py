@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from robustgate.checks.details import Bounds, EpisodeDetails, Figure, Outcome
+from robustgate.checks.details import MUST_BE, Bounds, EpisodeDetails, Figure, Outcome
 from robustgate.checks.rates import event_text
 from robustgate.checks.wording import (
     budget_text,
@@ -81,6 +81,11 @@ class BracketDetails(EpisodeDetails):
         if outcome.min is None:
             return f"{found}."
         return f"{found}; it must hold up to {severity_text(params, outcome.min)}."
+
+    def clauses(self, outcome: Outcome, value: str) -> tuple[str, str]:
+        """For `no_regression`."""
+        found = f"{circumstance(outcome.params, self.held or 0.0)}, {self.condition(outcome)}"
+        return found if self.held else "It was shown to hold at no severity", MUST_BE
 
     def amount(self, severity: float) -> str:
         return f"{budget_text(severity)} {self.unit}".strip()

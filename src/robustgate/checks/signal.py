@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import AfterValidator, model_validator
 
 from robustgate.checks.closed_loop import AtOneBudget
-from robustgate.checks.details import MUST_BE, Details, EpisodeDetails, Outcome, limit_of
+from robustgate.checks.details import MUST_BE, ByEpisode, Details, EpisodeDetails, Outcome, limit_of
 from robustgate.checks.evidence import Evidence
 from robustgate.checks.plan import Plan, Reading
 from robustgate.checks.wording import circumstance, in_unit, percent
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 _SUMMARIES = {"max": "highest", "min": "lowest", "rms": "RMS", "last": "final"}
 _LEAST_SHOWN = 0.9
 """With no `quantile`, the episodes must be enough to show this share within the bound."""
+OPEN_END = 1e300
+"""Stands for infinity among the stored numbers of episodes, since JSON has none."""
 
 
 def _quantile(share: float) -> float:
@@ -90,7 +94,6 @@ class SignalDetails(EpisodeDetails):
 class Signal(AtOneBudget):
     DETAILS: ClassVar[type[Details]] = SignalDetails
     IS_A_COUNT: ClassVar[bool] = True
-    IS_PAIRED: ClassVar[bool] = False
 
     signal: str
     over: Over | None = None
@@ -134,9 +137,13 @@ class Signal(AtOneBudget):
         return 1 - (self.quantile or _LEAST_SHOWN)
 
     def plan(self, controller: Controller) -> Plan:
-        return Plan(self.trials(controller, self._read), needs_random=False, rule=self._rule)
+        trials = tuple(
+            replace(trial, read=partial(self._read, trial.name or "", trial.conditions[0]))
+            for trial in self.trials(controller, partial(self._read, ""))
+        )
+        return Plan(trials, needs_random=False, rule=self._rule)
 
-    def _read(self, condition: Condition, evidence: Evidence) -> Reading:
+    def _read(self, trial: str, condition: Condition, evidence: Evidence) -> Reading:
         records, sign = evidence.records[condition], 1 if self.BOUND == "max" else -1
         is_cut = np.array([x.terminated and self.terminated == "worst" for x in records])
         badness = np.where(is_cut, math.inf, sign * summaries(self.signal, self._over, records))
@@ -159,6 +166,11 @@ class Signal(AtOneBudget):
         if not (cut_short and bounds.value == math.inf):
             note = ""
         details = SignalDetails(signal=f"{self._over} {self.signal}", cut_short=cut_short)
+        values = (sign * badness).clip(-OPEN_END, OPEN_END).tolist()
+        ends = (values[0], values[0]) if condition in evidence.exact else (-OPEN_END, OPEN_END)
+        details = details.having(
+            by_episode={trial: ByEpisode(values=values, lowest=ends[0], highest=ends[1])}
+        )
         if not self.quantile and condition not in evidence.exact:
             details = details.having(shown=shown)
         return Reading(
@@ -167,3 +179,34 @@ class Signal(AtOneBudget):
             note=note,
             culprits=badness == badness.max(),
         )
+
+
+class ComparedSignal(Signal):
+    """Inside `no_regression`, where no bound says which side is bad.
+
+    The worst of a sample has no confidence bound, so it always has a quantile.
+    """
+
+    quantile: Annotated[Number, AfterValidator(_quantile)] = _LEAST_SHOWN
+    worse: Annotated[str, one_of("side", ("higher", "lower"))] | None = None
+
+    @property
+    def BOUND(self) -> str:  # type: ignore[override]
+        is_low = self.worse == "lower" if self.worse else self.over == "min"
+        return "min" if is_low else "max"
+
+    @model_validator(mode="after")
+    def _can_be_compared(self) -> Self:
+        if self.over in ("mean", "last") and not self.worse:
+            raise KeyFault("over", "say which way is bad: add `worse: higher` or `worse: lower`")
+        if self.attack and self.attack.training_steps(has_pixels=False):
+            raise KeyFault(
+                "attack",
+                "trains against a limit, and a comparison of signals has none. Compare the "
+                "`violation_rate` of a limit on the signal.",
+            )
+        return self
+
+    def params(self) -> dict[str, Any]:
+        worse = "lower" if self.BOUND == "min" else "higher"
+        return super().params() | {"over": self._over, "worse": worse}

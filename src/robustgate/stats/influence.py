@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from robustgate.stats.dirichlet import chance_not_positive
-from robustgate.stats.intervals import Interval, Linear, Paired, mean_interval
+from robustgate.stats.intervals import Interval, Linear, Paired, mean_interval, quantile_interval
 
 
 @dataclass(frozen=True)
@@ -53,3 +53,17 @@ def improvement(candidate: Influence, baseline: Influence, error: float) -> Inte
     best = max(ours.max() - baseline.lowest, differences.max())
     sample = Paired(differences[:, None], np.array([worst]), np.array([best]))
     return mean_interval(sample, Linear(np.ones(1)), error)
+
+
+def low_quantile(side: Influence, share: float, error: float) -> Interval:
+    """Of the value that this share of episodes reach or exceed."""
+    bounds = quantile_interval(-side.values, share, error)
+    return Interval(-bounds.value, max(-bounds.high, side.lowest), min(-bounds.low, side.highest))
+
+
+def quantile_improvement(
+    share: float, candidate: Influence, baseline: Influence, error: float
+) -> Interval:
+    """Each bound takes one order statistic of either side, so it holds however they are paired."""
+    ours, theirs = (low_quantile(side, share, error / 2) for side in (candidate, baseline))
+    return Interval(ours.value - theirs.value, ours.low - theirs.high, ours.high - theirs.low)

@@ -58,7 +58,7 @@ class Robot(Simulator):
     ) -> None:
         """`noise` scales the variation of the start."""
         self.rig = rig = Rig(scene, deploy.facts)
-        self.stance, self.readers, self._noise = Stance(rig, fall), readers_of(rig), noise
+        self.stance, self.readers, self.noise = Stance(rig, fall), readers_of(rig), noise
         self.steps = steps or round((seconds or _SECONDS) / rig.control_dt)
         if rig.reference and not (steps or seconds):
             self.steps = rig.reference.decisions
@@ -82,7 +82,7 @@ class Robot(Simulator):
         self.layout = layout_of(self.readers, sizes, deploy.facts)
         self.notes = (*deploy.notes, *scene.notes, *rig.notes, *self._remarks(scene))
         motion = [deploy.facts.motion.file] if deploy.facts.motion else []
-        self.data_files = (*scene.files, *deploy.files, *motion)
+        self.scene_files, self.data_files = scene.files, (*scene.files, *deploy.files, *motion)
         own = [x.term.term.rpartition(":")[0] for x in self.readers if x.term.is_own]
         self.source_files = [Path(inspect.getfile(import_source(source))) for source in own]
 
@@ -115,7 +115,7 @@ class Robot(Simulator):
 
     def drawn(self, seed: int) -> tuple[np.ndarray, mujoco.MjData]:
         """Return an episode's commands and start, which are all that its seed decides."""
-        rig, noise, draws = self.rig, self._noise, np.random.default_rng(seed)
+        rig, noise, draws = self.rig, self.noise, np.random.default_rng(seed)
         command, seconds = rig.facts.command or (0.0, 0.0, 0.0), self.steps * rig.control_dt
         schedule = drawn_schedule(command, seconds, draws)
         draws = np.random.default_rng(seed)
