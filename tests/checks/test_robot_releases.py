@@ -9,9 +9,10 @@ import yaml
 
 from robustgate import Gate, GateError
 from robustgate.envs.robot.settings import RobotEnv
-from robustgate.envs.robot.task import CONTROLLER
+from robustgate.envs.robot.task import CONTROLLER, split_of
 from robustgate.report.files import results_document
 from robustgate.report.result import Run, sentence
+from tests.envs.test_tracking import TABLE, opened, tracker
 from tests.inside import runner_of
 from tests.project import ROOT
 from tests.threats.watching import watch
@@ -172,3 +173,15 @@ def test_a_signal_compares_by_its_quantile(compared, stored):
     ]
     assert result.value == pytest.approx(alone[0] - alone[1]) and result.value < 0
     assert "or more in 90% of episodes" in sentence(result)
+
+
+def test_a_motion_is_compared_by_its_frames(tmp_path):
+    def task(name, table=TABLE, **motion):
+        (tmp_path / name).mkdir()
+        return split_of(opened(tracker(tmp_path / name, table, **motion))).task
+
+    usual, moved = task("usual"), TABLE.copy()
+    moved[-1, -1] += 0.01
+    assert task("elsewhere") == usual
+    assert task("moved", moved)["motion"]["file"] != usual["motion"]["file"]
+    assert task("faster", fps=60)["motion"] != usual["motion"]
