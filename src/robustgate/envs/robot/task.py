@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
+from importlib import metadata
 from typing import TYPE_CHECKING, Any, cast
 
 from robustgate.core.project import digest, sha256
@@ -66,8 +66,15 @@ def split_of(environment: Environment) -> Split | None:
         float(rig.control_dt),
         [[x.key, int(x.low.size), not x.is_given] for x in environment.sensors.parts],
         list(rig.joints.names),
-        {name: version(name) for name in ("mujoco", "robustgate")},
+        {name: _version(name) for name in ("mujoco", "robustgate")},
     )
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # it runs from a folder
+        return "unknown"
 
 
 def _as_they_act(spec: RobotEnv, robot: Robot) -> dict[str, Any]:
