@@ -17,6 +17,7 @@ from robustgate.core.errors import GateError, blame
 from robustgate.core.output import write_whole
 
 if TYPE_CHECKING:
+    from robustgate.tools.scaffold.project import Scaffold
     from robustgate.tools.scaffold.robot_files import RobotFiles
 
 _PROBE = """
@@ -58,7 +59,9 @@ _RENDERED = ("dmc", "metaworld")
 
 
 def init_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a file, a run folder or hf://owner/repo/file")
+    parser.add_argument(
+        "checkpoint", help="a file, a run folder, hf://owner/repo/file or a victim file"
+    )
     parser.add_argument("--env", metavar="ID", help="needed unless the checkpoint's folder tells")
     parser.add_argument("--scene", metavar="FILE", help="a robot's MJCF, unless its folder has one")
     parser.add_argument("--name", help="of the victim; default: its task and algorithm")
@@ -83,22 +86,55 @@ def run_init(arguments: Namespace) -> int:
     started = time.monotonic()
     from robustgate.tools.scaffold.settings import with_options
 
+    if scaffold := _for_victim_file(arguments, started):
+        return _write(scaffold)
     try:
-        return _initialise(arguments, started)
+        return _write(_for_checkpoint(arguments, started))
     except GateError as error:
         raise GateError(with_options(str(error))) from error
 
 
-def _initialise(arguments: Namespace, started: float) -> int:
+def _for_victim_file(arguments: Namespace, started: float) -> "Scaffold | None":
+    """None if the source is anything else, such as a robot's deploy config."""
+    from robustgate.config.base import path_from
+    from robustgate.config.document import read_document
+    from robustgate.tools.scaffold.project import plan_gate
+    from robustgate.tools.scaffold.trial import Clock
+    from robustgate.tools.scaffold.unfinished import require_filled_in
+
+    file = path_from(Path.cwd(), arguments.checkpoint)
+    if file.suffix.lower() not in (".yaml", ".yml") or not file.is_file():
+        return None
+    # By its text, so that a file with a slip in its YAML is still blamed as a victim file.
+    if not re.search(rb"""(^|^\{.*)["']?format["']?\s*:""", file.read_bytes(), re.MULTILINE):
+        return None
+    if arguments.set or arguments.env or arguments.scene:
+        raise GateError("init does not change a victim file, so write those settings in the file")
+    require_filled_in(read_document(file))
+    name = arguments.name or _name_of(file.parent if file.stem == "victim" else file)
+    _require_free(name, Path("thresholds", f"{name}.yaml"))
+    return plan_gate(file, name, Clock(started, partial(print, flush=True)))
+
+
+def _require_free(name: str, *paths: Path) -> None:
+    if not re.fullmatch(r"\w[\w-]*", name):
+        raise GateError(f"--name takes letters, digits, _ and -, not '{name}'")
+    for path in paths:
+        if path.exists():
+            raise GateError(f"{path} exists. To add another victim, give it a --name.")
+
+
+def _for_checkpoint(arguments: Namespace, started: float) -> "Scaffold":
     from robustgate.config.base import is_on_hub, merged, path_from
     from robustgate.core.registry import canonical
     from robustgate.formats.base import FORMATS, Recognised
     from robustgate.formats.files import downloaded
     from robustgate.tools.scaffold.handwritten import plan_by_hand
-    from robustgate.tools.scaffold.project import default_name, plan
+    from robustgate.tools.scaffold.project import default_name, plan, victim_file
     from robustgate.tools.scaffold.recognition import living_id, recognise
     from robustgate.tools.scaffold.settings import parsed
     from robustgate.tools.scaffold.trial import Clock
+    from robustgate.tools.scaffold.unfinished import plan_unfinished
 
     source, settings = path_from(Path.cwd(), arguments.checkpoint), parsed(arguments.set)
     with blame("cannot read the checkpoint"):
@@ -125,19 +161,18 @@ def _initialise(arguments: Namespace, started: float) -> int:
     if env_id != given:
         print(f"{given} is retired, so this uses {env_id}, whose dynamics may differ a little")
     name = arguments.name or (_name_of(folder) if robot else default_name(found, env_id))
-    if not re.fullmatch(r"\w[\w-]*", name):
-        raise GateError(f"--name takes letters, digits, _ and -, not '{name}'")
-    for path in (Path("fixtures", name, "victim.yaml"), Path("thresholds", f"{name}.yaml")):
-        if path.exists():
-            raise GateError(f"{path} exists. To add another victim, give it a --name.")
+    _require_free(name, victim_file(name), Path("thresholds", f"{name}.yaml"))
     settings = merged(settings, {"env": {"id": env_id}} if env_id else {})
     is_by_hand = found.format == "python" and "factory" not in settings
     checkpoint = source if is_on_hub(source) else found.checkpoint
     if is_by_hand:
-        scaffold = plan_by_hand(found, checkpoint, settings, name)
-    else:
-        clock = Clock(started, partial(print, flush=True))
-        scaffold = plan(found, checkpoint, settings, name, clock)
+        return plan_by_hand(found, checkpoint, settings, name)
+    if robot and (unfinished := plan_unfinished(found, checkpoint, settings, name)):
+        return unfinished
+    return plan(found, checkpoint, settings, name, Clock(started, partial(print, flush=True)))
+
+
+def _write(scaffold: "Scaffold") -> int:
     print("\n".join(scaffold.remarks))
     has_tests = any(Path("robustness_tests").glob("test_*.py"))
     for path, text in scaffold.files.items():

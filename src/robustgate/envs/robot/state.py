@@ -153,6 +153,7 @@ UNITS = {
     "base_height": "m",
     "distance": "m",
     "progress": "m",
+    "turned": "rad",
     "speed_error": "m/s",
     "turn_error": "rad/s",
     "torque": "N m",
@@ -214,7 +215,8 @@ class Progress:
     def __init__(self, rig: Rig, count: int) -> None:
         self._origins = np.tile(rig.start[rig.root_qpos :][:2], (count, 1))
         self._headings = np.tile(headings_of(rig.frame_at(rig.start)[None] @ rig.upright), count)
-        self._before, self._latest = np.zeros((2, count))
+        self._before, self._latest, self._turned = np.zeros((3, count))
+        self._faced = self._headings.copy()
 
     def begin_again(self, now: RobotState, rows: list[int], has_changed: np.ndarray) -> None:
         if has_changed.any():
@@ -228,7 +230,12 @@ class Progress:
         bearing = self._headings[rows] + np.arctan2(commands[:, 1], commands[:, 0])
         along = moved[0] * np.cos(bearing) + moved[1] * np.sin(bearing)
         self._latest[rows] = self._before[rows] + along
+        faces = headings_of(now.frames @ upright)
+        turn = (faces - self._faced[rows] + np.pi) % (2 * np.pi) - np.pi
+        self._turned[rows] += np.where(commands[:, 2] < 0, -turn, turn)
+        self._faced[rows] = faces
         return {
+            "turned": self._turned[rows],
             "tilt": np.degrees(np.arccos((-now.gravity @ upright[:, 2]).clip(-1, 1))),
             "progress": self._latest[rows],
             "speed_error": np.hypot(*(now.linear_velocity @ upright - commands).T[:2]),

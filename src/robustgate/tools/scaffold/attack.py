@@ -25,22 +25,24 @@ class _Comparison(NamedTuple):
     is_clear: bool
 
 
-def starter_attack(trial: Trial) -> tuple[str, str]:
-    """Return `pgd` or `persistent`, whichever does more harm, and the reason for the choice."""
+def starter_attacks(trial: Trial) -> tuple[tuple[str, ...], str]:
+    """Return `pgd` or `persistent`, whichever does more harm, or both, and the reason."""
     controller = trial.runner.shipped
     if not controller.has_gradients:
-        return "pgd", "which stands for `square` on a victim with no gradients"
+        return ("pgd",), "which stands for `square` on a victim with no gradients"
     remembers = controller.is_recurrent or controller.frame_stack
     suits_persistent = remembers or isinstance(controller.victim, WorldModel)
     found = _compared(trial) if trial.outcome == "better" else None
     if found and (found.is_clear or not suits_persistent):
-        return found.stronger, found.reason
+        return (found.stronger,), found.reason
     if suits_persistent:
-        return "persistent", (
-            "which is usually the stronger on a world model or a memory. `robustgate calibrate` "
-            "measures it beside `pgd`"
+        return ("pgd", "persistent"), (
+            "since either can be the stronger on a world model or a memory, and the trial did not "
+            "show which. `robustgate calibrate` measures both"
         )
-    return "pgd", "since the victim has no memory. `robustgate calibrate` also tries `persistent`"
+    return (
+        "pgd",
+    ), "since the victim has no memory. `robustgate calibrate` also tries `persistent`"
 
 
 def _compared(trial: Trial) -> _Comparison | None:

@@ -11,7 +11,13 @@ from robustgate.envs.batch import Environment, open_simulator
 from robustgate.formats.base import Recognised
 from robustgate.formats.reading import read_victim
 from robustgate.tools.scaffold import templates
-from robustgate.tools.scaffold.project import Scaffold, gate_files, portable_victim
+from robustgate.tools.scaffold.project import (
+    Scaffold,
+    as_yaml,
+    gate_files,
+    portable_victim,
+    victim_file,
+)
 from robustgate.tools.scaffold.recognition import Contents, contents_of
 
 _MODULE = "policy.py"
@@ -85,7 +91,8 @@ def plan_by_hand(
     victim = portable_victim(victim, spec, folder) | {"factory": f"{_MODULE}:load"}
     requirements = partial(templates.unmeasured, has_pixels=bool(environment.sensors.images))
     files = {folder / _MODULE: _factory(contents, environment)}
-    files |= gate_files(name, victim, spec, requirements)
+    files[victim_file(name)] = as_yaml(victim)
+    files |= gate_files(name, victim_file(name), spec, requirements)
     left = (
         f"not finished: the gate is red until you complete the places marked FILL IN in "
         f"{folder / _MODULE}.\nIf this is a LeWM or PLDM checkpoint, remove {folder} and its "

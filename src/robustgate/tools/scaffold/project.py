@@ -4,10 +4,10 @@ import json
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -15,17 +15,14 @@ import yaml
 
 from robustgate.api.gate import Gate
 from robustgate.api.schema import thresholds_schema
+from robustgate.api.session import Session
 from robustgate.config.base import is_on_hub, merged, path_from
 from robustgate.core.errors import shown
 from robustgate.evaluation.blocks import is_costly
-from robustgate.evaluation.runner import Runner
 from robustgate.formats.base import Recognised, VictimSpec
 from robustgate.tools.calibration import sampling_from
 from robustgate.tools.scaffold import templates, trial
-from robustgate.tools.scaffold.attack import starter_attack
-
-if TYPE_CHECKING:
-    from robustgate.tools.scaffold.walk import Walk
+from robustgate.tools.scaffold.attack import starter_attacks
 
 
 @dataclass(frozen=True)
@@ -48,49 +45,70 @@ def default_name(found: Recognised, env_id: str | None) -> str:
 def plan(
     found: Recognised, checkpoint: Path, settings: dict[str, object], name: str, clock: trial.Clock
 ) -> Scaffold:
+    """The victim file of a checkpoint, and its gate."""
     trust = {"trust": True} if found.needs_trust else {}
     victim = merged({"format": found.format, "checkpoint": str(checkpoint), **trust}, settings)
-    session = Gate(victim, episodes=trial.EPISODES)._session
+    session, file = Gate(victim, episodes=trial.EPISODES)._session, victim_file(name)
+    scaffold = _tried(session, file, name, clock)
+    text = as_yaml(portable_victim(victim, session.thresholds.controller, file.parent))
+    return replace(scaffold, files={file: text} | scaffold.files)
+
+
+def plan_gate(file: Path, name: str, clock: trial.Clock) -> Scaffold:
+    """The gate of a victim file that exists."""
+    return _tried(Gate(file, episodes=trial.EPISODES)._session, Path(shown(file)), name, clock)
+
+
+def victim_file(name: str) -> Path:
+    return Path("fixtures", name, "victim.yaml")
+
+
+def _tried(session: Session, file: Path, name: str, clock: trial.Clock) -> Scaffold:
     clock.say("loading it, and playing its first episodes")
-    runner, folder = clock.timing(session.runner), Path("fixtures", name)
-    spec, simulator = runner.loaded.spec, runner.loaded.environment.simulator
-    victim = portable_victim(victim, session.thresholds.controller, folder)
+    runner = clock.timing(session.runner)
+    spec = runner.loaded.spec
     if spec.env.suite == "robot":
-        walk = _walk(runner, simulator)
-        files = gate_files(name, victim, spec, walk.requirements)
-        return Scaffold(files, [*_findings(spec), *walk.remarks()], walk.went_well)
+        from robustgate.tools.scaffold.robot_plan import try_robot  # it needs mujoco
+
+        gate, remarks = try_robot(runner, file, clock.say)
+        files = gate_files(name, file, spec, gate.requirements)
+        return Scaffold(files, [*_findings(spec), *remarks], gate.walk.went_well)
     tried = trial.Trial(runner, clock)
     tried.run()
-    attack, why = starter_attack(tried)
-    files = gate_files(name, victim, spec, _requirements(tried, attack))
-    remarks = [*_findings(spec), *tried.remarks(), f"attack: {attack}, {why}"]
+    attacks, why = starter_attacks(tried)
+    files = gate_files(name, file, spec, _requirements(tried, attacks))
+    remarks = [*_findings(spec), *tried.remarks(), f"attack: {' and '.join(attacks)}, {why}"]
     return Scaffold(files, remarks, works=True, next_steps=_next_steps(tried, name))
+
+
+def as_yaml(data: object) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def portable_victim(victim: dict[str, Any], spec: VictimSpec, folder: Path) -> dict[str, Any]:
     """With each path as a victim file in `folder` must give it. `spec` is `victim`, as read."""
-    victim = _moved(victim, folder)
+    victim = moved(victim, folder)
     for key in spec.files():
-        victim[key] = _as_written(path_from(Path.cwd(), victim[key]), folder)
+        victim[key] = as_written(path_from(Path.cwd(), victim[key]), folder)
     for key, value in spec.env:
         if isinstance(value, Path):
-            victim["env"][key] = _as_written(value, folder)
+            victim["env"][key] = as_written(value, folder)
+    if motion := getattr(spec.env, "motion", None):
+        given, file = victim["env"]["motion"], as_written(motion.file, folder)
+        victim["env"]["motion"] = given | {"file": file} if isinstance(given, dict) else file
     if spec.data:
-        victim["data"] = [_as_written(each, folder) for each in spec.data]
+        victim["data"] = [as_written(each, folder) for each in spec.data]
     return victim
 
 
 def gate_files(
-    name: str, victim: dict[str, Any], spec: VictimSpec, requirements: Callable[[bool], str]
+    name: str, victim: Path, spec: VictimSpec, requirements: Callable[[bool], str]
 ) -> dict[Path, str]:
     extras = _extras(spec)
     renders = bool(spec.env.pixels or {"mujoco", "dmc", "metaworld"} & set(extras))  # videos too
     return {
-        Path("fixtures", name, "victim.yaml"): yaml.dump(
-            victim, Dumper=_Dumper, sort_keys=False, allow_unicode=True
-        ),
-        Path("thresholds", f"{name}.yaml"): templates.header(name, False) + requirements(False),
-        Path("thresholds/release", f"{name}.yaml"): templates.header(name, True)
+        Path("thresholds", f"{name}.yaml"): templates.header(victim, False) + requirements(False),
+        Path("thresholds/release", f"{name}.yaml"): templates.header(victim, True)
         + requirements(True),
         Path("thresholds/schema.json"): json.dumps(thresholds_schema(), indent=1) + "\n",
         Path("robustness_tests/test_gate.py"): templates.TESTS,
@@ -98,26 +116,20 @@ def gate_files(
     }
 
 
-def _walk(runner: Runner, robot: Any) -> "Walk":
-    from robustgate.tools.scaffold.walk import Walk  # it needs mujoco
-
-    return Walk.take(runner, robot)
-
-
-def _requirements(tried: trial.Trial, attack: str) -> Callable[[bool], str]:
+def _requirements(tried: trial.Trial, attacks: tuple[str, ...]) -> Callable[[bool], str]:
     """Return the text of the requirements, for the quick gate or for a release."""
     known = tried.runner.sampling.worst_return
     has_pixels = bool(tried.runner.shipped.sensors.images)
     victim: dict[str, Any] = {"has_pixels": has_pixels, "is_costly": is_costly(tried.runner.loaded)}
     if tried.outcome == "unknown":
-        return partial(templates.unmeasured, **victim, attack=attack, worst_return=known)
+        return partial(templates.unmeasured, **victim, attacks=attacks, worst_return=known)
     clean, random = np.array(tried.clean), np.array(tried.random)
     return partial(
         templates.requirements,
         clean=clean,
         random=random,
         is_better=tried.outcome == "better",
-        attack=attack,
+        attacks=attacks,
         **victim,
         **sampling_from(clean, random, known),
     )
@@ -140,18 +152,18 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_sequence(tag, sequence, is_numbers)
 
 
-def _moved(value: object, folder: Path) -> Any:
+def moved(value: object, folder: Path) -> Any:
     """With each `file.py:object` as a victim file in `folder` must name it."""
     if isinstance(value, dict):
-        return {key: _moved(entry, folder) for key, entry in value.items()}
+        return {key: moved(entry, folder) for key, entry in value.items()}
     if isinstance(value, list):
-        return [_moved(entry, folder) for entry in value]
+        return [moved(entry, folder) for entry in value]
     module, _, attribute = value.rpartition(":") if isinstance(value, str) else ("", "", "")
     file = module and path_from(Path.cwd(), f"{module.removesuffix('.py')}.py")
-    return f"{_as_written(file, folder)}:{attribute}" if file and os.path.isfile(file) else value
+    return f"{as_written(file, folder)}:{attribute}" if file and os.path.isfile(file) else value
 
 
-def _as_written(path: Path, folder: Path) -> str:
+def as_written(path: Path, folder: Path) -> str:
     if is_on_hub(path):
         return path.as_posix().replace("hf:/", "hf://", 1)
     return Path(os.path.relpath(path, folder)).as_posix()

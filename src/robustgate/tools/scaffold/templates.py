@@ -1,9 +1,13 @@
 """The text of the files that a new project starts with."""
 
 import json
+import os
+from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 
 import numpy as np
+import yaml
 
 TESTS = '''\
 """The gate: one test for each requirement of the thresholds that no other test takes."""
@@ -19,13 +23,13 @@ def test_requirement(gate):
 _QUICK = """\
 # yaml-language-server: $schema=schema.json
 # A starting point. `robustgate calibrate` proposes thresholds from a checkpoint that you trust.
-victim: ../fixtures/{name}/victim.yaml
+{victim}\
 """
 _RELEASE = """\
 # yaml-language-server: $schema=../schema.json
 # The gate for releases. `auto` trains an adversary, which takes minutes. Run it with:
 #   pytest robustness_tests/ --robust-thresholds thresholds/release
-victim: ../../fixtures/{name}/victim.yaml
+{victim}\
 """
 _EPISODES = "{max: 128}"
 _COSTLY_EPISODES = "{min: 16, max: 128}  # each is slow here, and 16 can show a clear pass"
@@ -90,15 +94,19 @@ _RENDERER = (
 )
 
 
-def header(name: str, is_for_release: bool) -> str:
-    return (_RELEASE if is_for_release else _QUICK).format(name=name)
+def header(victim: Path, is_for_release: bool) -> str:
+    template, folder = (
+        (_RELEASE, "thresholds/release") if is_for_release else (_QUICK, "thresholds")
+    )
+    path = Path(os.path.relpath(victim, folder)).as_posix()
+    return template.format(victim=yaml.safe_dump({"victim": path}, allow_unicode=True))
 
 
 def requirements(
     is_for_release: bool,
     *,
     has_pixels: bool,
-    attack: str,
+    attacks: Sequence[str],
     clean: np.ndarray,
     random: np.ndarray,
     is_better: bool,
@@ -111,7 +119,7 @@ def requirements(
         both = np.concatenate([clean, random])
         template, least = _NO_BETTER, both.max() + (max(np.ptp(both), abs(both.max())) / 4 or 1)
     figures = {"clean": clean.mean(), "random": random.mean(), "least": least, **sampling}
-    retention = _retention(is_for_release, has_pixels, attack)
+    retention = _retention(is_for_release, has_pixels, attacks)
     episodes = _COSTLY_EPISODES if is_costly else _EPISODES
     return (_THRESHOLDS + template).format(episodes=episodes, **figures) + retention
 
@@ -120,7 +128,7 @@ def unmeasured(
     is_for_release: bool,
     *,
     has_pixels: bool,
-    attack: str = "pgd",
+    attacks: Sequence[str] = ("pgd",),
     worst_return: float | None = None,
     is_costly: bool = False,
 ) -> str:
@@ -128,14 +136,14 @@ def unmeasured(
     worst = _NO_WORST if worst_return is None else f"worst_return: {worst_return:g}"
     episodes = _COSTLY_EPISODES if is_costly else _EPISODES
     settings = _UNMEASURED.format(episodes=episodes, worst_return=worst)
-    return settings + _retention(is_for_release, has_pixels, attack)
+    return settings + _retention(is_for_release, has_pixels, attacks)
 
 
-def _retention(is_for_release: bool, has_pixels: bool, attack: str) -> str:
-    attack = "auto" if is_for_release else attack
-    attack = attack if has_pixels else f"{{name: {attack}, scale: std}}"
+def _retention(is_for_release: bool, has_pixels: bool, attacks: Sequence[str]) -> str:
+    names = ["auto"] if is_for_release else attacks
+    written = [name if has_pixels else f"{{name: {name}, scale: std}}" for name in names]
     budget = "2/255" if has_pixels else "0.01  # of each feature's standard deviation"
-    return _RETENTION.format(attack=attack, budget=budget)
+    return "".join(_RETENTION.format(attack=attack, budget=budget) for attack in written)
 
 
 def workflow(extras: list[str], *, renders: bool) -> str:

@@ -1,150 +1,150 @@
-"""A robot's first episodes, and the gate that follows from them."""
+"""A robot's first episodes: what it is asked to do, and whether it does it."""
 
-import json
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self, cast
 
 import numpy as np
 
+from robustgate.checks.cases import EnvOverride
+from robustgate.config.document import Document
 from robustgate.envs.outcomes import summaries
-from robustgate.envs.robot.commands import changes_of
+from robustgate.envs.robot.commands import Redrawn, changes_of, ends_of
 from robustgate.envs.robot.simulator import Robot
-from robustgate.evaluation.records import CLEAN
+from robustgate.evaluation.records import EpisodeRecord
+from robustgate.evaluation.rollout import Step, roll_out
 from robustgate.evaluation.runner import Runner
-from robustgate.tools.scaffold.trial import EPISODES
+from robustgate.formats.load import load_completed
 
-_SENSOR_NOISE = {
-    "base_lin_vel": 0.1,
-    "base_ang_vel": 0.2,
-    "projected_gravity": 0.05,
-    "joint_pos": 0.01,
-    "joint_pos_rel": 0.01,
-    "joint_vel": 1.5,
-    "joint_vel_rel": 1.5,
-}
-"""MuJoCo Playground's."""
-
-_CANNOT_WALK = """\
-warning: the robot cannot walk, even with no fault, so its gate will fail. The usual causes:
-  1. Joint order. The policy's is taken to be: {joints}.
-     If it is not, list the joints in the policy's order under `env.joints`.
-  2. Another scene than the policy was trained for: its joints, armature or torque limits.
-  3. The observation: its terms, their order, scales or history. Now {layout}.
-  4. The gains, the action's scale, the default pose or the control period.
-  5. A normaliser that the export lost."""
-
-_FALLS = """\
-  - name: {name}
-    check: violation_rate
-    violation: terminated
-{threat}    max: 10%
-"""
-_GATE = """\
-episodes: {{min: 40, max: 80}}  # 40 without a fall show that under 10% fall
-worst_return: 0  # rewards are never negative
-requirements:
-  - name: Follows its command
-    check: signal
-    signal: speed_error
-    over: mean
-    quantile: 0.9  # of the episodes
-    max: {tolerance:.2g}  # m/s
-  - name: Walks upright
-    check: signal
-    signal: tilt
-    over: max
-    max: 20  # degrees, in every episode
-"""
-_BREAKING_POINT = """\
-  - name: {name}
-    check: breaking_point
-    fault: {fault}
-    range: [0, {most:g}]  # {unit}
-    holds: {{check: violation_rate, violation: terminated, max: 10%}}
-    min: {least:g}
-"""
+_MODEST = np.array([[-0.3, 0, -0.5], [0.5, 0, 0.5]])
+_SLOWEST, _FASTEST = 0.1, 0.5  # m/s or rad/s
+_OF_A_STATUE = 0.6
+"""The share of the error of a robot that holds still, which one that does its task may have."""
+_LEAST_SPEED_ERROR, _FACING_ERRORS = 0.1, (10.0, 30.0)
 
 
-def _fault(name: str, severity: float, unit: str) -> str:
-    return f"    fault: {name}\n    severity: {severity:g}  # {unit}\n"
+def under(runner: Runner, keys: Mapping[str, object]) -> Runner:
+    """Return a runner of the same victim, with these keys in place of those of its `env`."""
+    if not keys:
+        return runner
+    spec = EnvOverride(keys, Document(keys), ()).over(runner.loaded.spec)
+    return runner.on(load_completed(spec, runner.shipped.device), runner.sampling)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a robot is for, and the limits that tell it from a statue."""
+
+    robot: Robot
+
+    @property
+    def is_tracker(self) -> bool:
+        return self.robot.rig.reference is not None
+
+    @property
+    def reach(self) -> np.ndarray:
+        """The lowest and the highest command to try, in two rows. It is 0 where none can be."""
+        facts = self.robot.rig.facts
+        ends = ends_of(*facts.command_ranges) if facts.command_ranges else _MODEST
+        ends = np.stack([ends[0].clip(-_FASTEST, 0), ends[1].clip(0, _FASTEST)])
+        ends[1, 0] = max(ends[1, 0], self._slowest_trained)
+        return np.where(np.abs(ends) >= _SLOWEST, ends, 0)
+
+    @property
+    def _slowest_trained(self) -> float:
+        ranges = self.robot.rig.facts.command_ranges
+        return float(ends_of(*ranges)[0, 0]) if ranges else 0.0
+
+    @property
+    def can_stand(self) -> bool:
+        return self._slowest_trained <= _SLOWEST
+
+    @property
+    def _own_speed(self) -> float:
+        """That of the victim file's command, if that is one which it keeps for a whole episode."""
+        command = self.robot.rig.facts.command or (0.0, 0.0, 0.0)
+        if isinstance(command, Redrawn) or len(changes_of(command)) > 1:
+            return 0.0
+        return float(np.hypot(*ends_of(*changes_of(command)[0].value).mean(0)[:2]))
+
+    @property
+    def walking(self) -> dict[str, Any]:
+        """The keys of `env` under which it walks throughout, if the victim file's do not."""
+        if self.is_tracker or self._own_speed >= _SLOWEST:
+            return {}
+        return {"command": [float(self.reach[1, 0] or _MODEST[1, 0]), 0, 0]}
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The most that the mean of each of these signals may be in an episode."""
+        rig = self.robot.rig
+        if (reference := rig.reference) is None:
+            speed = self.walking["command"][0] if self.walking else self._own_speed
+            return {"speed_error": max(_OF_A_STATUE * speed, min(_LEAST_SPEED_ERROR, 0.8 * speed))}
+        angles = reference.angles[: self.robot.steps + 1]
+        held = np.abs(angles - rig.default_pose).mean()
+        best_held = np.abs(angles - np.median(angles, 0)).mean()
+        frames = reference.frames[: self.robot.steps + 1, reference.anchor]
+        turned = np.arccos((((frames * frames[0]).sum((1, 2)) - 1) / 2).clip(-1, 1))
+        return {
+            "joint_error": float(min(_OF_A_STATUE * held, 0.9 * best_held)),
+            "facing_error": float(
+                np.clip(_OF_A_STATUE * np.degrees(turned).mean(), *_FACING_ERRORS)
+            ),
+        }
 
 
 @dataclass(frozen=True)
 class Walk:
-    robot: Robot
-    falls: int
-    seconds: float
-    distance: float
-    speed_error: float
+    task: Task
+    records: list[EpisodeRecord]
+    spreads: dict[str, float]
+    """The standard deviation of each term's numbers, as their root mean square."""
 
     @classmethod
-    def take(cls, runner: Runner, robot: Robot) -> Self:
-        records = runner.records([CLEAN], EPISODES)[CLEAN]
-        return cls(
-            robot,
-            sum(each.terminated for each in records),
-            float(np.mean([each.steps for each in records]) * robot.rig.control_dt),
-            float(summaries("distance", "last", records).mean()),
-            float(summaries("speed_error", "mean", records).mean()),
+    def take(cls, runner: Runner, episodes: int) -> Self:
+        environment, readings = runner.loaded.environment, list[np.ndarray]()
+        robot = cast(Robot, environment.simulator)
+
+        def watch(step: Step) -> None:
+            readings.append(step.timestep.clean.numpy(force=True))
+
+        records = roll_out(
+            environment, runner.shipped, runner.seeds(range(episodes)), None, [watch]
         )
+        variances, terms = np.concatenate(readings).var(0), robot.observation_space.items()
+        parts = np.split(variances, np.cumsum([space.shape[0] for _, space in terms]))
+        spreads = {key: float(np.sqrt(x.mean())) for (key, _), x in zip(terms, parts, strict=False)}
+        return cls(Task(robot), records, spreads)
 
     @property
-    def tolerance(self) -> float:
-        """Under what a robot that stands still would score, unless it is told to."""
-        command = changes_of(self.robot.rig.facts.command or (0, 0, 0))[0].value
-        speeds = [np.abs(span).mean() for span in command[:2]]
-        return max(0.6 * float(np.hypot(*speeds)), 0.1)
+    def falls(self) -> int:
+        return sum(record.terminated for record in self.records)
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean([record.total_reward for record in self.records]))
+
+    def _mean(self, signal: str, over: str = "mean") -> float:
+        return float(summaries(signal, over, self.records).mean())
 
     @property
     def went_well(self) -> bool:
-        return self.falls < EPISODES / 4 and self.speed_error <= self.tolerance
+        is_close = all(self._mean(signal) <= most for signal, most in self.task.limits.items())
+        return is_close and self.falls < len(self.records) / 4
 
-    def remarks(self) -> list[str]:
-        assert self.robot.layout is not None
-        told = (
-            f"over {EPISODES} episodes it walked {self.distance:.2f} m in {self.seconds:.1f} s on "
-            f"average, {self.speed_error:.2f} m/s off its command, and fell in {self.falls}"
-        )
-        joints, layout = ", ".join(self.robot.rig.joints.names), self.robot.layout.described
-        if self.went_well:
-            return [told]
-        return [told, _CANNOT_WALK.format(joints=joints, layout=layout)]
-
-    def requirements(self, is_for_release: bool) -> str:
-        rig = self.robot.rig
-        load = float(f"{min(5, rig.model.body_subtreemass[rig.base] / 5):.1g}")
-        terms = [each.key for each in rig.facts.observations or ()]
-        noise = json.dumps({x: _SENSOR_NOISE[x] for x in terms if x in _SENSOR_NOISE})
-        scale = noise.replace('"', "")
-
-        def sensors(attack: str, share: float) -> str:
-            return (
-                f"    attack:\n      name: {attack}\n      scale: {scale}\n"
-                f"    budget: {share:g}  # times each term's scale, in its own units\n"
-            ) * (scale != "{}")
-
-        threats = {
-            "Stays up when shoved": _fault("push", 0.5, "m/s"),
-            "Carries a load": _fault("payload", load, "kg"),
-            "Stays up on a slippery floor": _fault("friction", 0.5, "the share of friction lost"),
-            "Tolerates lag": _fault("latency", 20, "ms"),
-            "Walks on tired motors": _fault("weak_motors", 0.1, "the share of strength lost"),
-            "Tolerates noisy sensors": sensors("noise", 1),
-        }
-        limits = []
-        if is_for_release:
-            threats = {
-                "Walks on a slope": _fault("slope", 5, "degrees"),
-                "Withstands the worst sensor errors": sensors("auto", 0.25),
-            }
-            limits = [
-                ("The hardest shove that it takes", "push", 0.5, 3, "m/s"),
-                ("The heaviest load that it carries", "payload", load, 6 * load, "kg"),
-                ("The longest lag that it tolerates", "latency", 20, 120, "ms"),
-            ]
-        falls = [_FALLS.format(name=name, threat=each) for name, each in threats.items() if each]
-        points = [
-            _BREAKING_POINT.format(name=name, fault=fault, least=least, most=most, unit=unit)
-            for name, fault, least, most, unit in limits
-        ]
-        return "".join([_GATE.format(tolerance=self.tolerance), *falls, *points])
+    @property
+    def told(self) -> str:
+        seconds = np.mean([each.steps for each in self.records]) * self.task.robot.rig.control_dt
+        if self.task.is_tracker:
+            did = (
+                f"followed its motion for {seconds:.1f} s on average, with its joints "
+                f"{self._mean('joint_error'):.3f} rad and its facing "
+                f"{self._mean('facing_error'):.1f} degrees off"
+            )
+        else:
+            did = (
+                f"walked {self._mean('distance', 'last'):.2f} m in {seconds:.1f} s on average, "
+                f"{self._mean('speed_error'):.2f} m/s off its command"
+            )
+        return f"over {len(self.records)} episodes it {did}, and fell in {self.falls}"
