@@ -39,6 +39,13 @@ _SIGNAL = """\
     quantile: 0.9  # of the episodes
     {side}: {limit:.2g}  # {unit}
 """
+_UPRIGHT = """\
+  - name: Walks upright
+{env}    check: signal
+    signal: tilt
+    over: max
+    max: 20  # degrees, in every episode
+"""
 _FALLS = """\
   - name: {name}
 {env}    check: violation_rate
@@ -89,12 +96,12 @@ class RobotGate:
         if not task.robot.rig.facts.command_ranges:
             yield (
                 "note: no file gives the commands that it was trained on, so the gate tries modest "
-                f"ones: {low[0]:g} to {high[0]:g} m/s, and turns of {high[2]:g} rad/s. To state "
-                "them, set `env.command_ranges` and run init on the victim file."
+                f"ones: {low[0]:g} to {high[0]:g} m/s, and turns of {high[2]:g} rad/s. If it "
+                "was not trained on one of them, remove that requirement."
             )
         tried = {"stand": task.can_stand, "walk backwards": low[0], "turn": low[2] or high[2]}
         if left_out := [what for what, is_tried in tried.items() if not is_tried]:
-            yield f"note: its command ranges do not let it {' or '.join(left_out)}, so nor does the gate."
+            yield f"note: by its command ranges, the gate does not make it {' or '.join(left_out)}."
 
     def _env(self, keys: _Env) -> str:
         unset = {"max_steps": None} if self.has_max_steps and "seconds" in keys else {}
@@ -121,7 +128,7 @@ class RobotGate:
         for signal, most in self.task.limits.items():
             yield self._signal(names[signal], self.task.walking, f"mean {signal}", "max", most)
         if not self.task.is_tracker:
-            yield self._signal("Walks upright", self.task.walking, "max tilt", "max", 20)
+            yield _UPRIGHT.format(env=self._env(self.task.walking))
 
     @property
     def _standing(self) -> _Env:

@@ -30,10 +30,12 @@ def try_robot(
     """`file` is the victim file, which need not exist yet."""
     task = Task(cast(Robot, runner.loaded.environment.simulator))
     episodes = _EPISODES_OF_A_MOTION if task.is_tracker else EPISODES
+    runner.announce("undisturbed episodes")
     walk = Walk.take(under(runner, task.walking), episodes)
     gate = RobotGate(walk, task, has_max_steps=bool(runner.loaded.spec.env.max_steps))
     remarks = [walk.told, *gate.remarks()]
     if not walk.went_well:
+        runner.announce("trying the usual mistakes")
         remarks += _advice(diagnose(runner, task, say), task, file)
     return gate, remarks
 
