@@ -12,6 +12,7 @@ import yaml
 from robustgate import Decision
 from robustgate.cli.main import main
 from robustgate.policy.controller import Controller
+from robustgate.tools.scaffold import attack
 
 STEPS = 10
 
@@ -113,3 +114,24 @@ def test_a_lead_that_chance_explains_gets_a_limit_that_fails(init, capsys):
 )
 def test_the_attack_that_does_more_harm_is_written_whatever_the_memory(init, env, stronger):
     assert init(**env)["retention"]["attack"]["name"] == stronger
+
+
+def test_both_attacks_are_required_if_there_is_no_time_to_compare_them(init, monkeypatch):
+    monkeypatch.setattr(attack, "_MOST_SECONDS", 0)
+    init(frame_stack={"frames": 2, "padding": "repeat"})
+    written = yaml.safe_load(Path("thresholds/it.yaml").read_text())["requirements"]
+    assert [each["attack"]["name"] for each in written[1:]] == ["pgd", "persistent"]
+
+
+def test_a_victim_file_gets_a_gate_that_points_at_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(attack, "_MOST_SECONDS", 0)
+    env = {"id": f"{__name__}:Copy", "max_steps": STEPS}
+    Path("a: b.yaml").write_text(
+        text := yaml.safe_dump({"format": f"{__name__}:Newest", "env": env})
+    )
+    assert main(["init", "a: b.yaml", "--set", "env.max_steps=5"]) == 1
+    assert "does not change a victim file" in capsys.readouterr().err
+    assert main(["init", "a: b.yaml"]) == main(["validate", "thresholds/release"]) == 0
+    assert yaml.safe_load(Path("thresholds/a_b.yaml").read_text())["victim"] == "../a: b.yaml"
+    assert Path("a: b.yaml").read_text() == text and not Path("fixtures").exists()

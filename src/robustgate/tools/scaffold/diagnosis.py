@@ -100,7 +100,7 @@ def _changes(rig: Rig, runner: Runner) -> Iterator[Change]:
     ]
     kinds = [
         _of_joints(rig, orders),
-        _of_angles(facts, terms),
+        _of_angles(rig, terms),
         _of_action_scale(facts),
         _of_term_scales(terms),
         _of_history(facts, terms),
@@ -156,14 +156,14 @@ def _of_joints(rig: Rig, orders: dict[str, list[str]]) -> Iterator[Change]:
             )
 
 
-def _of_angles(facts: Description, terms: list[dict[str, Any]]) -> Iterator[Change]:
+def _of_angles(rig: Rig, terms: list[dict[str, Any]]) -> Iterator[Change]:
     for place, term in enumerate(terms):
         if other := _OTHER_ANGLE.get(term["term"]):
             yield f"{other} in place of {term['term']}", _edited(terms, place, term=other)
-    if facts.action_offset is None or np.any(facts.action_offset):
+    if rig.facts.action_offset is None or np.array(rig.facts.action_offset).any():
         yield "actions that are absolute angles", {"action_offset": 0}
-    elif not isinstance(facts.default_pose, str):
-        pose = facts.model_dump(mode="json")["default_pose"]
+    else:
+        pose = [float(rig.default_pose[rig.joints.names.index(x)]) for x in rig.drive.names]
         yield "actions that are relative to the default pose", {"action_offset": pose}
 
 

@@ -11,13 +11,8 @@ from robustgate.envs.batch import Environment, open_simulator
 from robustgate.formats.base import Recognised
 from robustgate.formats.reading import read_victim
 from robustgate.tools.scaffold import templates
-from robustgate.tools.scaffold.project import (
-    Scaffold,
-    as_yaml,
-    gate_files,
-    portable_victim,
-    victim_file,
-)
+from robustgate.tools.scaffold.portable import as_yaml, portable_victim
+from robustgate.tools.scaffold.project import Scaffold, gate_files, victim_file
 from robustgate.tools.scaffold.recognition import Contents, contents_of
 
 _MODULE = "policy.py"

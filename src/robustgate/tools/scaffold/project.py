@@ -1,7 +1,6 @@
 """Tries a checkpoint, and only then plans the files of its gate."""
 
 import json
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,18 +10,18 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-import yaml
 
 from robustgate.api.gate import Gate
 from robustgate.api.schema import thresholds_schema
 from robustgate.api.session import Session
-from robustgate.config.base import is_on_hub, merged, path_from
+from robustgate.config.base import merged
 from robustgate.core.errors import shown
 from robustgate.evaluation.blocks import is_costly
 from robustgate.formats.base import Recognised, VictimSpec
 from robustgate.tools.calibration import sampling_from
 from robustgate.tools.scaffold import templates, trial
 from robustgate.tools.scaffold.attack import starter_attacks
+from robustgate.tools.scaffold.portable import as_yaml, portable_victim
 
 
 @dataclass(frozen=True)
@@ -81,26 +80,6 @@ def _tried(session: Session, file: Path, name: str, clock: trial.Clock) -> Scaff
     return Scaffold(files, remarks, works=True, next_steps=_next_steps(tried, name))
 
 
-def as_yaml(data: object) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def portable_victim(victim: dict[str, Any], spec: VictimSpec, folder: Path) -> dict[str, Any]:
-    """With each path as a victim file in `folder` must give it. `spec` is `victim`, as read."""
-    victim = moved(victim, folder)
-    for key in spec.files():
-        victim[key] = as_written(path_from(Path.cwd(), victim[key]), folder)
-    for key, value in spec.env:
-        if isinstance(value, Path):
-            victim["env"][key] = as_written(value, folder)
-    if motion := getattr(spec.env, "motion", None):
-        given, file = victim["env"]["motion"], as_written(motion.file, folder)
-        victim["env"]["motion"] = given | {"file": file} if isinstance(given, dict) else file
-    if spec.data:
-        victim["data"] = [as_written(each, folder) for each in spec.data]
-    return victim
-
-
 def gate_files(
     name: str, victim: Path, spec: VictimSpec, requirements: Callable[[bool], str]
 ) -> dict[Path, str]:
@@ -142,31 +121,6 @@ def _next_steps(tried: trial.Trial, name: str) -> tuple[str, ...]:
     if tried.outcome == "unknown":
         return add, probe
     return (probe,) if len(tried.clean) < trial.EPISODES else ()
-
-
-class _Dumper(yaml.SafeDumper):
-    """Writes a list of numbers on one line."""
-
-    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
-        is_numbers = all(isinstance(each, int | float) for each in sequence)
-        return super().represent_sequence(tag, sequence, is_numbers)
-
-
-def moved(value: object, folder: Path) -> Any:
-    """With each `file.py:object` as a victim file in `folder` must name it."""
-    if isinstance(value, dict):
-        return {key: moved(entry, folder) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [moved(entry, folder) for entry in value]
-    module, _, attribute = value.rpartition(":") if isinstance(value, str) else ("", "", "")
-    file = module and path_from(Path.cwd(), f"{module.removesuffix('.py')}.py")
-    return f"{as_written(file, folder)}:{attribute}" if file and os.path.isfile(file) else value
-
-
-def as_written(path: Path, folder: Path) -> str:
-    if is_on_hub(path):
-        return path.as_posix().replace("hf:/", "hf://", 1)
-    return Path(os.path.relpath(path, folder)).as_posix()
 
 
 def _findings(spec: VictimSpec) -> list[str]:

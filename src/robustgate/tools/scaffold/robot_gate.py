@@ -1,7 +1,8 @@
 """The starter gates of a robot that walks on command, and of one that follows a motion."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import yaml
 
@@ -86,7 +87,7 @@ class RobotGate:
             own = self._tracker_release() if is_for_release else self._tracker_faults()
         else:
             faults = self._walker_release() if is_for_release else self._walker_faults()
-            own = [*self._commands(), *faults]
+            own = chain(self._commands(), faults)
         return "".join([_OPENING, *self._undisturbed(), *own])
 
     def remarks(self) -> Iterator[str]:
@@ -140,7 +141,7 @@ class RobotGate:
         (back, _, clockwise), (forward, _, anticlockwise) = task.reach.tolist()
         rest, ahead = [0, 0, 0], [forward, 0, 0]
 
-        def changing(first: list[float], second: list[float]) -> _Env:
+        def changing(first: Sequence[float], second: Sequence[float]) -> _Env:
             schedule = [{"at": 0, "value": first}, {"at": _SECONDS_BEFORE, "value": second}]
             return {"command": schedule, "seconds": _SECONDS_BEFORE + _SECONDS}
 
@@ -217,7 +218,7 @@ class RobotGate:
 
     def _limits(self) -> Iterator[str]:
         walking, load = self.task.walking, self._load
-        points = [
+        points: list[tuple[str, _Env, str, float, float, str]] = [
             ("The hardest shove that it takes", walking, "push", _SHOVE, 3, "m/s"),
             ("The heaviest load that it carries", walking, "payload", load, 6 * load, "kg"),
             ("The longest lag that it tolerates", walking, "latency", _LAG, 120, "ms"),

@@ -8,7 +8,7 @@ from typing import Any, cast
 from robustgate.envs.robot.simulator import Robot
 from robustgate.evaluation.runner import Runner
 from robustgate.tools.scaffold.diagnosis import Diagnosis, diagnose
-from robustgate.tools.scaffold.project import as_written, as_yaml, moved
+from robustgate.tools.scaffold.portable import as_written, as_yaml, moved
 from robustgate.tools.scaffold.robot_gate import RobotGate
 from robustgate.tools.scaffold.trial import EPISODES
 from robustgate.tools.scaffold.walk import Task, Walk, under

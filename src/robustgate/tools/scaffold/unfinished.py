@@ -14,7 +14,8 @@ from robustgate.core.errors import GateError, shown
 from robustgate.envs.robot.description import Description
 from robustgate.envs.robot.settings import RobotEnv
 from robustgate.formats.base import Recognised
-from robustgate.tools.scaffold.project import Scaffold, as_written, as_yaml, moved
+from robustgate.tools.scaffold.portable import as_written, as_yaml, moved
+from robustgate.tools.scaffold.project import Scaffold
 
 MARK = "FILL IN"
 """No key takes it as a value, so a file that still has one cannot be run."""

@@ -112,7 +112,8 @@ class Walk:
         records = roll_out(
             environment, runner.shipped, runner.seeds(range(episodes)), None, [watch]
         )
-        variances, terms = np.concatenate(readings).var(0), robot.observation_space.items()
+        variances = np.concatenate(readings).var(0)
+        terms = cast(Any, robot.observation_space).items()
         parts = np.split(variances, np.cumsum([space.shape[0] for _, space in terms]))
         spreads = {key: float(np.sqrt(x.mean())) for (key, _), x in zip(terms, parts, strict=False)}
         return cls(Task(robot), records, spreads)
