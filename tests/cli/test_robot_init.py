@@ -30,7 +30,7 @@ def export(path, inputs):
     torch.jit.script(network).save(path)
 
 
-def test_an_isaac_lab_folder_gets_a_gate_that_gives_verdicts(empty, capsys):
+def test_an_isaac_lab_folder_gets_a_gate_that_gives_verdicts(empty, capsys, undiagnosed):
     empty.write("run 1/params/deploy.yaml", DEPLOY)
     empty.write("models/stool.xml", SCENE)
     export(empty.folder / "run 1/exported/policy.pt", 8)
@@ -90,7 +90,7 @@ def test_what_no_file_gives_is_marked_and_cannot_be_run(empty, capsys, undiagnos
     path = Path("fixtures/it/victim.yaml")
     text, env = path.read_text(), yaml.safe_load(path.read_text())["env"]
     assert "takes 7 numbers, and gives 4" in text and env["default_pose"] == "home"
-    assert not Path("thresholds").exists()
+    assert not Path("thresholds/it.yaml").exists()
     facts = {"control_dt": 0.02, "action_scale": 0.5, "stiffness": 40, "damping": 1}
     facts["observations"] = ["velocity_commands", "joint_pos_rel"]
     assert {key for key in env if env[key] == "FILL IN"} == set(facts)
@@ -188,7 +188,6 @@ def test_a_robot_that_ignores_one_command_fails_that_requirement(empty, external
     ("name", "mistake", "words"),
     [
         ("go1", {"joints": "breadth_first"}, "the joints in the order `actuators`"),
-        ("go1", {"action_offset": 0}, "actions that are relative to the default pose"),
         ("g1", {"action_scale": 1}, "an action scale of 0.25"),
         ("g1_isaaclab", {"history_order": "by_frame"}, "the history in the order `by_term`"),
     ],

@@ -153,11 +153,10 @@ class RobotGate:
             yield self._signal("Starts", changing(rest, ahead), "last progress", "min", least, half)
             why = f"of which it is asked to walk {forward * _SECONDS_BEFORE:g}"
             yield self._signal("Stops", changing(ahead, rest), "max distance", "max", most, why)
-        pace = 0 if task.can_stand else forward
         steady = [
             ("Walks backwards", "progress", back, [back, 0, 0]),
-            ("Turns left", "turned", anticlockwise, [pace, 0, anticlockwise]),
-            ("Turns right", "turned", clockwise, [pace, 0, clockwise]),
+            ("Turns left", "turned", anticlockwise, [forward, 0, anticlockwise]),
+            ("Turns right", "turned", clockwise, [forward, 0, clockwise]),
         ]
         for name, signal, speed, command in steady:
             if speed:
