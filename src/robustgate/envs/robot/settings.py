@@ -10,13 +10,13 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-import yaml
 from pydantic import Field, model_validator
 
 from robustgate.config.base import FilePath, KeyFault, NonNegative, Positive
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.robot.description import Description, FallRule
-from robustgate.envs.robot.layouts import Config, Deploy, config_in, read_deploy
+from robustgate.envs.robot.layouts import Deploy, configs_among, policy_named_in, read_deploy
+from robustgate.envs.robot.layouts.configs import Config
 from robustgate.envs.settings import EnvSpec
 
 if TYPE_CHECKING:
@@ -77,7 +77,6 @@ class RobotEnv(Description, EnvSpec):
             deploy = Deploy(Description(**self._written))
         else:
             deploy = read_deploy(self.deploy, self._written, scene or self._loaded_scene())
-            deploy = replace(deploy, files=(self.deploy, *deploy.files))
         usual = {key: _NEEDED[key] for key in missing_from(deploy.facts)}
         return replace(deploy, missing=usual | dict(deploy.missing))
 
@@ -86,7 +85,8 @@ class RobotEnv(Description, EnvSpec):
         deploy = self.found(scene)
         if deploy.missing:
             lines = "".join(f"\n  set `env.{key}`: {why}" for key, why in deploy.missing.items())
-            raise GateError(f"the deploy config does not say all that the robot needs:{lines}")
+            config = shown(self.deploy) if self.deploy else "env"
+            raise GateError(f"{config} does not say all that the robot needs:{lines}")
         return deploy
 
     def _loaded_scene(self) -> Scene:
@@ -105,10 +105,12 @@ class RobotEnv(Description, EnvSpec):
             return self, f"the candidate's {shown(own)} was not used, since `env` has no `deploy`."
         if own is None:
             return self, f"the candidate has no deploy config, so it runs with {self.deploy.name}."
-        if own.read_bytes() == self.deploy.read_bytes():
+        scene = self._loaded_scene()
+        old, new = (read_deploy(each, self._written, scene) for each in (self.deploy, own))
+        if _contents(old) == _contents(new):
             return self, ""
-        _require_not_overridden(self.deploy, own, self._written)
-        env = self.model_copy(update={"deploy": own, "command": self.described().facts.command})
+        _require_not_overridden(self.deploy, own, self._written, scene)
+        env = self.model_copy(update={"deploy": own, "command": old.facts.command})
         return env, f"the candidate runs with the gains and scales of its own {shown(own)}."
 
     def open(self) -> Simulator:
@@ -123,22 +125,24 @@ class RobotEnv(Description, EnvSpec):
 _NEARBY = ("", "params", "config", "configs")
 
 
+def _contents(deploy: Deploy) -> list[bytes]:
+    motion = [deploy.facts.motion.file] if deploy.facts.motion else []
+    return [path.read_bytes() for path in (*deploy.files, *motion) if path.is_file()]
+
+
 def _configs_near(policy: Path) -> dict[Path, Config]:
-    found = {}
-    for folder in (above / each for above in policy.parents[:2] for each in _NEARBY):
-        for path in sorted(folder.glob("*.y*ml")):
-            with suppress(OSError, yaml.YAMLError, ValueError, TypeError):
-                if config := config_in(path):
-                    found[path.resolve()] = config
-    return found
+    folders = [above / each for above in policy.parents[:2] for each in _NEARBY]
+    return configs_among(x.resolve() for folder in folders for x in sorted(folder.glob("*.y*ml")))
 
 
 def _names(config: Config, policy: Path) -> bool:
-    return PurePosixPath(str(config.get("policy_path")).replace("\\", "/")).name == policy.name
+    return PurePosixPath(policy_named_in(config)).name == policy.name
 
 
 def _own_config(deploy: Path | None, released: Path, candidate: Path) -> Path | None:
     """One that names it, or lies where the released one does, or is the only one near it."""
+    if deploy and deploy.suffix.lower() == ".onnx":
+        return next(iter(configs_among([candidate])), None)
     places = [os.path.relpath(deploy, released.parent), deploy.name] if deploy else []
     usual = [path.resolve() for x in places if (path := candidate.parent / x).is_file()][:1]
     # The released policy's neighbours are no more the candidate's than its own.
@@ -157,12 +161,22 @@ def _own_config(deploy: Path | None, released: Path, candidate: Path) -> Path | 
     return found[0] if found else None
 
 
-def _require_not_overridden(deploy: Path, own: Path, written: Mapping[str, object]) -> None:
+def _own_facts(config: Path, written: Mapping[str, object], scene: Scene) -> Description:
+    """Read it with as few of the victim file's keys as it can be read with."""
+    for keys in ((), ("observations",), ("observations", "joints", "motion")):
+        with suppress(GateError):
+            return read_deploy(config, {x: written[x] for x in keys if x in written}, scene).facts
+    return read_deploy(config, written, scene).facts
+
+
+def _require_not_overridden(
+    deploy: Path, own: Path, written: Mapping[str, object], scene: Scene
+) -> None:
     """A key of the victim file would hide what the candidate's config has changed."""
-    terms = {key: written[key] for key in written.keys() & {"observations"}}
-    old, new = (read_deploy(each, terms).facts for each in (deploy, own))
+    old, new = (_own_facts(each, written, scene) for each in (deploy, own))
     for key in written:
-        if key != "command" and getattr(old, key) != getattr(new, key):
+        is_task = key in ("command", "command_ranges", "motion")
+        if not is_task and getattr(old, key) != getattr(new, key):
             raise GateError(
                 f"the candidate's {shown(own)} changes `{key}`, and the victim file's `env.{key}` "
                 "would hide that. Remove the key, or give the candidate a victim file of its own."

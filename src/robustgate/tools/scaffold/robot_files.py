@@ -1,20 +1,25 @@
 """Finds a robot's deploy config, policy and scene in the folders that trainers write."""
 
 import math
+import os
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
-
-import yaml
 
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.robot.commands import changes_of
-from robustgate.envs.robot.layouts import config_in, read_deploy
+from robustgate.envs.robot.layouts import (
+    configs_among,
+    policy_named_in,
+    read_deploy,
+    require_known,
+)
 
-_DEPTHS = ("", "*/", "*/*/", "*/*/*/", "*/*/*/*/")
+_DEPTH, _MOST_FOLDERS = 8, 5000
 _CONFIGS = (".yaml", ".yml")
+_POLICIES = ("policy.onnx", "*.onnx", "policy*.pt", "*.jit", "*.pt")
 _SPEED, _SLOWEST = 0.5, 0.3
 
 
@@ -23,16 +28,21 @@ class RobotFiles:
     policy: Path
     scene: Path
     deploy: Path | None
+    notes: tuple[str, ...] = ()
+    """Any choice that was made for the user."""
 
     def env(self, given: dict[str, object]) -> dict[str, object]:
         """For the victim file, with a command that asks for motion."""
         env: dict[str, object] = {"id": "robot", "scene": str(self.scene)}
         if self.deploy:
+            from robustgate.envs.robot.scene import load_scene
+
             facts = {key: given[key] for key in given.keys() & {"observations"}}
-            command = changes_of(read_deploy(self.deploy, facts).facts.command or (_SPEED, 0, 0))[
-                0
-            ].value
-            env |= {"deploy": str(self.deploy), "command": _walking(command)}
+            found = read_deploy(self.deploy, facts, load_scene(self.scene)).facts
+            env["deploy"] = str(self.deploy)
+            if found.motion:
+                return env
+            env["command"] = _walking(changes_of(found.command or (_SPEED, 0, 0))[0].value)
         return env | ({} if "max_steps" in given else {"seconds": 10})
 
 
@@ -48,65 +58,125 @@ def _nearest(allowed: float | tuple[float, float], wanted: float) -> float:
     return min(max(wanted, allowed[0]), allowed[1]) if isinstance(allowed, tuple) else allowed
 
 
-def _is_config(path: Path) -> bool:
-    if path.suffix.lower() not in _CONFIGS or not path.is_file():
-        return False
-    with suppress(yaml.YAMLError, ValueError, TypeError):
-        return path.stem == "deploy" or config_in(path) is not None
-    return path.stem == "deploy"
+def _files_in(folder: Path) -> list[Path]:
+    """Return them by depth and then by name, without hidden folders and installed packages."""
+    files: list[Path] = []
+    folders = [folder]
+    for each in folders:
+        _, inner, names = next(os.walk(each), ("", [], []))
+        files += [each / name for name in sorted(names)]
+        if len(each.parts) - len(folder.parts) < _DEPTH and len(folders) < _MOST_FOLDERS:
+            folders += [each / x for x in sorted(inner) if x[0] != "." and x != "site-packages"]
+    return files
 
 
-def _inside(folder: Path, *patterns: str) -> list[Path]:
+def _inside(files: Sequence[Path], *patterns: str) -> list[Path]:
     """What the first pattern to match anything matches, at the least depth."""
-    matches = (sorted(folder.glob(depth + each)) for each in patterns for depth in _DEPTHS)
-    return next(filter(None, matches), [])
+    matches = ([path for path in files if fnmatch(path.name, each)] for each in patterns)
+    found: list[Path] = next(filter(None, matches), [])
+    return [path for path in found if len(path.parts) == len(found[0].parts)]
 
 
-def _only(found: Iterable[Path], what: str, cure: str) -> Path:
-    paths = list(found)
+def _listed(paths: Sequence[Path]) -> str:
+    return ", ".join(map(shown, paths[:6])) + " and more" * (len(paths) > 6)
+
+
+def _only(paths: Sequence[Path], what: str, cure: str) -> Path:
     if len(paths) != 1:
-        listed = f" ({', '.join(map(shown, paths[:6]))})" if paths else ""
+        listed = f" ({_listed(paths)})" if paths else ""
         raise GateError(f"found {len(paths) or 'no'} {what}{listed}. {cure}")
     return paths[0]
 
 
-def _named_by(config: Path | None, key: str) -> list[Path]:
+def _sought(config: Path, written: object) -> list[Path]:
     """A path that starts with a {VARIABLE} is sought under each folder above, and then beside."""
-    written = config and (config_in(config) or {}).get(key)
-    if not (config and written):
-        return []
-    path = PurePosixPath(re.sub(r"^.*\}/?", "", str(written).replace("\\", "/")))
+    path = PurePosixPath(re.sub(r"^.*\}/?", "", str(written or "").replace("\\", "/")))
     places = [*(folder / path for folder in config.parents), config.parent / path.name]
     return [each for each in places if each.is_file()][:1]
 
 
-def _configs_for(source: Path) -> list[Path]:
-    if source.is_dir():
-        inside = (each for depth in _DEPTHS for each in sorted(source.glob(f"{depth}*.y*ml")))
-        return list(filter(_is_config, inside))
+def _run_of(path: Path) -> Path:
+    return path.parent.parent if path.parent.name in ("params", "exported") else path.parent
+
+
+def _policies_of(config: Path) -> list[Path]:
+    if config.suffix.lower() == ".onnx":
+        return [config]
+    written = policy_named_in(require_known(config)[0])
+    return _sought(config, written) or _inside(_files_in(_run_of(config)), *_POLICIES)
+
+
+def _configs_in(files: Iterable[Path]) -> list[Path]:
+    """A deploy.yaml counts even if it is broken, so that its fault is named."""
+    texts = [path for path in files if path.suffix.lower() in _CONFIGS]
+    known = configs_among(texts)
+    return [path for path in texts if path in known or path.stem == "deploy"]
+
+
+def _configs_for(source: Path, files: Sequence[Path]) -> list[Path]:
+    """An ONNX file's metadata serves where there is no config."""
     if source.suffix.lower() in _CONFIGS:
-        return [source] * _is_config(source)
-    near = [*source.parent.glob("*.y*ml"), *source.parent.glob("params/deploy.yaml")]
-    near += source.parent.parent.glob("params/deploy.yaml")
-    return list(filter(_is_config, near))
+        return [source] * bool(
+            source.stem == "deploy" or configs_among([source]) or _is_run(source)
+        )
+    if source.is_dir():
+        exports = (path for path in files if path.suffix.lower() == ".onnx")
+        return _configs_in(files) or list(configs_among(exports))
+    folders = [source.parent, source.parent / "params"]
+    folders += [source.parent.parent / name for name in ("params", "configs", "config")]
+    near = _configs_in(path for folder in folders for path in sorted(folder.glob("*.y*ml")))
+    names = {x: PurePosixPath(policy_named_in(y)).name for x, y in configs_among(near).items()}
+    near = [x for x in near if names.get(x) == source.name] or near
+    return near or list(configs_among([source] * (source.suffix.lower() == ".onnx")))
+
+
+def _is_run(config: Path) -> bool:
+    return config.name == "env.yaml" and config.with_name("deploy.yaml").is_file()
+
+
+def _scenes_for(folder: Path, config: Path | None) -> list[Path]:
+    """The config's own, or one in the folder, or a scene.xml in a folder above it."""
+    if config and (named := _sought(config, require_known(config)[0].get("xml_path"))):
+        return named
+    above = [x / "scene.xml" for x in folder.resolve().parents[:_DEPTH]]
+    inside = _inside(_files_in(folder), "scene.xml", "scene*.xml", "*.xml")
+    return inside or list(filter(Path.is_file, above))[:1]
+
+
+def _chosen(pairs: Sequence[tuple[Path, Path | None]]) -> tuple[Path, Path | None, list[str]]:
+    """Of several policies, take the first that has the exporters' usual name, or the first."""
+    policy, config = min(pairs, key=lambda pair: pair[0].stem != "policy")
+    others = [other for other, _ in pairs if other != policy]
+    note = (
+        f"there are several policies, and {shown(policy)} was taken. For another "
+        f"({_listed(others)}), give its file in place of the folder."
+    )
+    return policy, config, [note] * bool(others)
 
 
 def find_robot(source: Path, scene: Path | None, deploy: Path | None) -> RobotFiles | None:
     """`source` is a folder, a deploy config or a policy. None if nothing says it is a robot's."""
-    configs = [deploy] if deploy else _configs_for(source)
-    is_bare = (source / "scene.xml").is_file() and any(source.glob("*.onnx"))
+    files = _files_in(source) if source.is_dir() else []
+    configs = [deploy] if deploy else _configs_for(source, files)
+    is_bare = (source / "scene.xml").is_file() and _inside(files, *_POLICIES)
     if not (configs or scene or is_bare):
         return None
     cure = "Give one of them in place of the folder, or name it with --set env.deploy=FILE."
-    config = _only(configs, "deploy configs", cure) if configs else None
-    if config:
-        read_deploy(config, {"observations": ["last_action"]})  # a broken one is named first
-    folder = source if source.is_dir() else (config or source).parent
-    folder = folder.parent if folder.name == "params" else folder
-    policies = [source] * (source.is_file() and source != config)
-    policies = policies or _named_by(config, "policy_path")
-    policies = policies or _inside(folder, "policy.onnx", "*.onnx", "policy*.pt", "*.pt")
-    policy = _only(policies, "exported policies", "Give the policy's file in place of the folder.")
-    scenes = [scene] if scene else _named_by(config, "xml_path")
-    scenes = scenes or _inside(folder, "scene.xml", "scene*.xml", "*.xml")
-    return RobotFiles(policy, _only(scenes, "MJCF scenes", "Name one with --scene FILE."), config)
+    if source.is_file() and source.suffix.lower() in _CONFIGS and not deploy:
+        configs = [source]  # of no known layout, it is called that below
+    pairs: list[tuple[Path, Path | None]]
+    if source.is_file() and source.suffix.lower() not in _CONFIGS:
+        pairs = [(source, _only(configs, "deploy configs", cure) if configs else None)]
+    else:
+        pairs = [(policy, config) for config in configs for policy in _policies_of(config)]
+        if not pairs:
+            config = _only(configs, "deploy configs", cure) if configs else None
+            pairs = [(policy, config) for policy in _inside(files, *_POLICIES)]
+    if not pairs:
+        raise GateError("found no exported policy. Give its file in place of the folder.")
+    policy, config, notes = _chosen(pairs)
+    _only([y for x, y in pairs if x == policy and y] or [policy], "deploy configs", cure)
+    folder = source if source.is_dir() else _run_of(source)
+    scenes = [scene] if scene else _scenes_for(folder, config)
+    scene = _only(scenes, "MJCF scenes", "Name one with --scene FILE.")
+    return RobotFiles(policy, scene, config, tuple(notes))
