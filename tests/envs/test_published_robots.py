@@ -58,7 +58,12 @@ def found(external, source, **more):
     if name == "go1":
         return published(name, external, **more)
     files = find_robot(external / "robots" / source, None, None)
-    env = {"id": "robot", "scene": str(files.scene), **yaml.safe_load(GIVEN.get(name, "{}")), **more}
+    env = {
+        "id": "robot",
+        "scene": str(files.scene),
+        **yaml.safe_load(GIVEN.get(name, "{}")),
+        **more,
+    }
     env |= {"deploy": str(files.deploy)} if files.deploy else {}
     env |= {} if "dance" in name else {"command": [0.5, 0, 0]}
     if "motion" in env:

@@ -18,7 +18,7 @@ from robustgate.envs.robot.scene import Scene, named
 from robustgate.envs.robot.terrain import Ground
 
 _DEEPEST, _HIGHEST, _CLEARANCE = -0.03, 0.1, 0.01  # metres from the ground to the lowest foot
-_TOUCHING, _MOST_LIFT = 0.001, 5.0
+_MILLIMETRES, _MOST_LIFT = 3, 5.0  # decimals of a start on the floor, and metres
 _TURNED = math.cos(math.radians(45))
 _FILTERS = (int(mujoco.mjtDyn.mjDYN_FILTER), int(mujoco.mjtDyn.mjDYN_FILTEREXACT))
 
@@ -112,7 +112,7 @@ class Rig:
             start[self.root_qpos + 2] = height + (self.ground.floor or 0)
         gap = self.clearance(model, start)
         if height == "floor":
-            start[self.root_qpos + 2] += _TOUCHING - gap
+            start[self.root_qpos + 2] = round(start[self.root_qpos + 2] - gap, _MILLIMETRES)
         elif gap < _DEEPEST or (gap > _HIGHEST and height is None):
             start[self.root_qpos + 2] += _CLEARANCE - gap
         return start, keyframe

@@ -44,7 +44,7 @@ def read(config: Section, reading: Reading) -> Config:
     }
     if _is_tracker(reading):
         reading.missing["motion"] = (
-            f"This ONNX file as its `file`, and as its `anchor` the `body_name_ref` {_KEPT}/robot.py."
+            f"Its `file` is this one, and its `anchor` the `body_name_ref` {_KEPT}/robot.py."
         )
         return facts | {
             "action_scale": config.take("action_scale", each, 1),
@@ -52,8 +52,8 @@ def read(config: Section, reading: Reading) -> Config:
             "motion": {"file": str(reading.path)},
         }
     reading.missing["observations"] = (
-        f"The terms, sorted by name, with the `obs_scales` {_KEPT}/observation.py as the `scale` of "
-        "base_ang_vel and joint_vel."
+        f"The terms, sorted by name, with the `obs_scales` {_KEPT}/observation.py as the `scale` "
+        "of base_ang_vel and joint_vel."
     )
     return facts | {
         **commanded(Section(ranges, "command_ranges."), "ang_vel_yaw"),
