@@ -95,7 +95,8 @@ def test_a_published_robot_follows_its_trace(external, source, expected):
     steps, inputs, record = first_episode(found(external, source, deterministic=True))
     size = trace["qpos"].shape[1]
     assert np.abs(inputs[:50] - trace["observation"]).max() < 1e-3
-    assert np.allclose([each.states[0][:size] for each in steps[:50]], trace["qpos"], atol=1e-3)
+    assert np.allclose([each.states[0][:size] for each in steps[:50]], trace["qpos"], atol=1e-4)
+    assert np.allclose([each.actions[0] for each in steps[:50]], trace["action"], atol=1e-3)
     assert not record.terminated
     signal = ("joint_error", "mean") if "dance" in source else ("distance", "last")
     assert record.summary(*signal) == pytest.approx(expected, rel=0.05)

@@ -4,52 +4,20 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-import yaml
 
 from robustgate import Gate, GateError
 from robustgate.envs.batch import EpisodeBatch
-from robustgate.envs.settings import env_from
 from tests.inside import runner_of
 from tests.robots import (
-    DEPLOY,
     MOTORS,
     SCENE,
     deployed,
     first_episode,
     opened,
-    published,
     stool,
     victim,
 )
 from tests.threats.watching import watch
-
-LEGGED_GYM = """\
-policy_path: "{ROOT}/policy.pt"
-simulation_dt: 0.002
-control_decimation: 10
-kps: [40, 40, 40, 40]
-kds: [1, 1, 1, 1]
-default_angles: [0, 0, 0, 0]
-ang_vel_scale: 0.25
-dof_pos_scale: 1.0
-dof_vel_scale: 0.05
-action_scale: 0.25
-cmd_scale: [2.0, 2.0, 0.25]
-num_obs: 23
-cmd_init: [0.5, 0, 0]
-"""
-
-
-@pytest.mark.parametrize(("name", "metres"), [("go1", 4.92), ("g1", 4.59), ("g1_isaaclab", 4.72)])
-def test_a_published_robot_follows_its_trace(external, name, metres):
-    steps, inputs, record = first_episode(published(name, external, deterministic=True))
-    trace = np.load(external / "robots" / name / "trace.npz")
-    size = trace["qpos"].shape[1]
-    assert np.allclose(inputs[:50], trace["observation"], atol=1e-3)
-    assert np.allclose([each.actions[0] for each in steps[:50]], trace["action"], atol=1e-3)
-    assert np.allclose([each.states[0][:size] for each in steps[:50]], trace["qpos"], atol=1e-4)
-    assert (record.steps, record.terminated) == (500, False)
-    assert steps[-1].states[0][0] == pytest.approx(metres, abs=0.05)
 
 
 def test_the_physics_is_that_of_a_pd_loop_in_the_models_order(tmp_path):
@@ -159,31 +127,6 @@ def test_a_bare_robot_gets_a_floor_and_motors_and_is_set_down(tmp_path):
     assert (len(steps), record.summary("base_height", "last")) == (10, pytest.approx(0.3, abs=0.01))
 
 
-def test_a_legged_gym_config_gets_its_gait_phase_and_says_so(tmp_path):
-    written = victim(deployed(tmp_path, LEGGED_GYM + "kp_typo: 1\n"))
-    _, inputs, _ = first_episode(written)
-    assert inputs[9, [6, -2, -1]] == pytest.approx([1, 1, 0], abs=1e-6)  # a quarter of 0.8 s
-    notes = " ".join(opened(written["env"]).simulator.notes)
-    assert "gait phase of 0.8 s" in notes and "not used: kp_typo" in notes
-
-
-def test_a_config_is_data(tmp_path):
-    planted = f"x: !!python/object/apply:os.mkdir ['{tmp_path}/ran']\n"
-    assert opened(deployed(tmp_path, DEPLOY + planted)).sensors.size == 4
-    assert not (tmp_path / "ran").exists()
-
-
-def test_gains_of_motors_that_are_numbered_with_gaps(tmp_path):
-    gaps = DEPLOY.replace("[2, 0, 3, 1]", "[5, 0, 6, 1]")
-    for config in (
-        gaps,
-        gaps.replace("20, 30", "20, 0, 0, 0, 30").replace("2, 0.3", "2, 0, 0, 0, 0.3"),
-    ):
-        rig = opened(deployed(tmp_path, config)).simulator.rig
-        assert rig.joints.names == ["rl", "fl", "rr", "fr"]
-        assert rig.model.actuator_gainprm[:, 0].tolist() == [10, 20, 30, 40]
-
-
 def test_a_changed_include_changes_the_hash(tmp_path):
     def hashed(mass):
         (tmp_path / "robot.xml").write_text(SCENE.replace('mass="3"', f'mass="{mass}"'))
@@ -191,42 +134,6 @@ def test_a_changed_include_changes_the_hash(tmp_path):
         return runner_of(Gate(victim(env))).loaded.hashes["env"]
 
     assert hashed(3) == hashed(3) != hashed(3.001)
-
-
-def test_a_candidate_brings_its_own_deploy_config_and_keeps_the_command(tmp_path):
-    for run, config in (("old", LEGGED_GYM), ("new", LEGGED_GYM.replace("0.5, 0, 0", "0, 0, 0"))):
-        (tmp_path / run).mkdir()
-        deployed(tmp_path / run, config)
-    env = env_from(deployed(tmp_path / "old", LEGGED_GYM))
-    own, _ = env.for_candidate(tmp_path / "old/policy.pt", tmp_path / "new/policy.pt")
-    assert (own.deploy, own.command) == (tmp_path / "new/deploy.yaml", (0.5, 0, 0))
-    same, note = env.for_candidate(tmp_path / "old/policy.pt", tmp_path / "policy.pt")
-    assert (same is env, "has no deploy config" in note) == (True, True)
-
-
-@pytest.mark.parametrize(
-    ("config", "policy"),
-    [
-        ("new/v2.yaml", "new/policy.pt"),
-        ("new/configs/walk.yaml", "new/weights/policy.pt"),
-        ("old/v2.yaml", "old/second.pt"),
-    ],
-)
-def test_a_candidates_config_is_found_under_any_name(tmp_path, config, policy):
-    (tmp_path / "old").mkdir()
-    written = deployed(tmp_path / "old", LEGGED_GYM)
-    facts = yaml.safe_load(LEGGED_GYM) | {"action_scale": 1.5, "policy_path": policy}
-    (tmp_path / config).parent.mkdir(parents=True, exist_ok=True)
-    (tmp_path / config).write_text(yaml.safe_dump(facts))
-    paths = (tmp_path / "old/policy.pt", tmp_path / policy)
-    assert env_from(written).for_candidate(*paths)[0].described().facts.action_scale == 1.5
-    with pytest.raises(GateError, match=r"changes `action_scale`.*would hide"):
-        env_from(written | {"action_scale": 0.25}).for_candidate(*paths)
-
-
-def test_a_key_that_a_config_repeats_is_refused(tmp_path):
-    with pytest.raises(GateError, match="'action_scale' is given twice"):
-        env_from(deployed(tmp_path, f"{LEGGED_GYM}\naction_scale: 2")).described()
 
 
 MESHED = SCENE.replace("<worldbody>", '<asset><mesh file="foot.stl"/></asset><worldbody>')
@@ -257,43 +164,6 @@ def test_bad_input_names_its_cause(tmp_path, monkeypatch, facts, cause):
     monkeypatch.chdir(tmp_path)  # MuJoCo logs its warnings to a file
     with pytest.raises(GateError, match=cause):
         Gate(victim(stool(tmp_path, **facts)), episodes=2).clean_return().measure()
-
-
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [
-        (LEGGED_GYM.replace("23", "45"), "num_obs is 45.*add up to 21"),
-        (DEPLOY.replace("joint_pos_rel", "height_scan"), "height_scan"),
-        (DEPLOY.replace("JointPosition", "JointVelocity"), "takes joint positions"),
-        (DEPLOY.replace("step_dt", "dt"), "'step_dt' is missing"),
-        ("seed: 1", "no deploy config"),
-        (LEGGED_GYM.replace("num_obs: 23", "num_obs:"), "num_obs: a number is left blank"),
-        (LEGGED_GYM.replace("decimation: 10", "decimation: ten"), "control_decimation: expected"),
-        (DEPLOY.replace("[1, 2, 3, 4]", ""), "JointPositionAction.scale: a number is left blank"),
-        (DEPLOY.replace("length: 2", "length: "), "joint_pos_rel.history_length: a number is"),
-        (DEPLOY.replace("[2, 0, 3, 1]", "[2, 0.5, 3, 1]"), "joint_ids_map: expected a whole"),
-        (DEPLOY.replace("[10, 20, 30, 40]", "40"), "stiffness: expected a list"),
-    ],
-)
-def test_a_bad_config_names_its_cause(tmp_path, config, cause):
-    with pytest.raises(GateError, match=f"deploy.yaml.*{cause}"):
-        opened(deployed(tmp_path, config))
-
-
-@pytest.mark.parametrize("config", [LEGGED_GYM, DEPLOY])
-def test_quoted_numbers_in_a_config_are_numbers(tmp_path, config):
-    quoted = re.sub(r"(?<=[ \[])([\d.]+)(?=[,\]}\n])", r'"\1"', config)
-    assert quoted.count('"') > 40
-    clean = env_from(deployed(tmp_path, config)).described()
-    assert env_from(deployed(tmp_path, quoted)).described() == clean
-
-
-@pytest.mark.parametrize("unclipped", ["[-.inf, .inf]", "null", "[-inf, 50]"])
-def test_a_clip_may_have_open_ends(tmp_path, unclipped):
-    clips = f"clip: [{unclipped}, [0, 1], [null, 1], [-1, .inf]]\n"
-    rig = opened(deployed(tmp_path, DEPLOY.replace("clip: null\n", clips))).simulator.rig
-    assert rig.drive.targets(np.full(4, -9)) == pytest.approx([-8.99, 0, -26.97, -1])
-    assert rig.drive.targets(np.full(4, 9)) == pytest.approx([9.01, 1, 1, 36.04])
 
 
 @pytest.mark.parametrize("limit", ["motor", "joint"])

@@ -121,7 +121,7 @@ def _by_pattern(
         patterns = _patterns(list(given))
         return [next((given[x] for x in patterns if matches(x, y)), otherwise) for y in joints]
 
-    return section.take(key, read_each, [otherwise] * len(joints))  # type: ignore[no-any-return]
+    return section.take(key, read_each, [otherwise] * len(joints))
 
 
 def _joints(motors: list[Section], reading: Reading) -> list[str]:
@@ -199,7 +199,8 @@ def _motion(command: Section, reading: Reading) -> Config:
 
 def _observations(config: Section, joints: list[str], reading: Reading) -> Config:
     group = config.section("observations").section("policy")
-    shared, terms = group.take("history_length", whole, None), []
+    shared = group.take("history_length", whole, None)
+    terms: list[Config] = []
     is_flat = group.take("flatten_history_dim", bool, True)
     for name, term in group.sections().items():
         if term.take("modifiers", bool, False):
