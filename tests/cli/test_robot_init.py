@@ -9,7 +9,7 @@ from robustgate import Gate, GateError
 from robustgate.api.session import Session
 from robustgate.api.thresholds import read_thresholds
 from robustgate.cli.main import main
-from tests.envs.test_robot import LEGGED_GYM
+from tests.envs.test_layouts import LEGGED_GYM
 from tests.envs.test_tracking import ANGLES, tracker
 from tests.robots import DEPLOY, SCENE, published, stool, victim
 
