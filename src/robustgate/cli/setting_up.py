@@ -142,7 +142,12 @@ def _for_checkpoint(arguments: Namespace, started: float) -> "Scaffold":
         source, folder = robot.policy if robot else source, source
         if robot:
             given = settings.get("env", {})
-            settings["env"] = robot.env(given) | given | {"scene": str(robot.scene)}
+            settings["env"] = env = robot.env(given) | given | {"scene": str(robot.scene)}
+            if "motion" in given:  # it plays its whole motion, and takes no command
+                for key in {"command", "seconds"} - given.keys():
+                    env.pop(key, None)
+            elif not robot.deploy:
+                env.setdefault("command", [0.5, 0, 0])
         if kind := str(settings.get("format", "")):
             found = Recognised(kind, f"a checkpoint, given as {kind}", downloaded(source))
             model = FORMATS.get(canonical(kind))

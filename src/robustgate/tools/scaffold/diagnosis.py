@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError
@@ -20,7 +21,7 @@ Change = tuple[str, dict[str, Any]]
 """What it is in words, and the keys of `env` that make it."""
 
 _CPU_SECONDS_TO_SCREEN, _SECONDS_OF_A_SCREEN = 40, 4
-_FINALISTS, _EPISODES, _EPISODES_OF_A_MOTION = 4, 4, 1
+_FINALISTS, _EPISODES, _EPISODES_OF_A_MOTION = 4, 4, 2
 _USUAL_SCALES: dict[str, list[list[float]]] = {
     "base_lin_vel": [[2], [1]],
     "base_ang_vel": [[0.25], [1], [0.2]],
@@ -84,10 +85,14 @@ def _best_first(walks: list[tuple[Change, Walk]]) -> list[tuple[Change, Walk]]:
 
 def _walk(runner: Runner, keys: dict[str, Any], episodes: int) -> Walk | None:
     """None if the change does not fit the policy or the scene, or the physics diverges."""
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda _: None)  # or it would print, and leave a log file
     try:
         return Walk.take(under(runner, keys), episodes)
     except GateError:
         return None
+    finally:
+        mujoco.set_mju_user_warning(handler)
 
 
 def _changes(rig: Rig, runner: Runner) -> Iterator[Change]:

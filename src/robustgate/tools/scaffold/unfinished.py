@@ -23,7 +23,6 @@ _STAND_INS = {
     "control_dt": 1,
     "action_scale": 1,
     "observations": ["last_action"],
-    "command": [0] * 3,
 }
 _GAINS = "for each joint, since the scene has no position actuators."
 _POSE = "The angles at an action of 0: a keyframe's name, a list, or a mapping from joints' names."
@@ -54,13 +53,9 @@ def plan_unfinished(
     scene = spec._loaded_scene()
     deploy = spec.model_copy(update=dict.fromkeys(lacking)).found(scene)
     missing, facts = dict(deploy.missing), deploy.facts
-    motions = [] if facts.motion or facts.command else _motions_near(checkpoint)
-    if "command" in missing and (motions or "motion" in missing):
-        del missing["command"]
-    elif missing.pop("command", None):
-        env["command"] = [0.5, 0, 0]
+    may_track = "motion" in missing or not (facts.motion or facts.observations)
+    motions = _motions_near(checkpoint) if may_track else []
     if not missing and not motions:
-        settings["env"] = env
         return None
     if "motion" in missing or motions:
         env = {key: value for key, value in env.items() if key not in ("command", "seconds")}
