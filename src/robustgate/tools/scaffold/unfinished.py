@@ -75,7 +75,8 @@ def plan_unfinished(
     known.append(f"The scene has {len(joints)} actuated joints: {', '.join(joints)}.")
     if facts.joints is None and "joints" not in missing:
         known.append("That is taken to be the policy's order, unless you add `joints`.")
-    if "deploy" in env and (given := [x for x, y in facts if y is not None and x not in env]):
+    given = [key for key, value in facts if value is not None and key not in env | missing]
+    if "deploy" in env and given:
         known.append(f"The deploy config gives: {', '.join(given)}.")
     victim = {"format": found.format, "checkpoint": as_written(checkpoint, folder)} | {
         key: value for key, value in settings.items() if key != "env"
@@ -114,10 +115,11 @@ def _of_scene(
 
     model, found, missing = scene.model, dict[str, object](), {}
     keyframes = [name for key in range(model.nkey) if (name := model.key(key).name)]
-    if facts.default_pose is None and len(keyframes) == 1:
-        found["default_pose"] = keyframes[0]
+    if facts.default_pose is None and ("home" in keyframes or len(keyframes) == 1):
+        found["default_pose"] = "home" if "home" in keyframes else keyframes[0]
     elif facts.default_pose is None and is_bare:
-        missing["default_pose"] = _POSE + "".join(f" The scene has `{x}`." for x in keyframes[:6])
+        listed = f" The scene's keyframes: {', '.join(keyframes)}." if keyframes else ""
+        missing["default_pose"] = _POSE + listed
     if facts.stiffness is None and not is_servo(model, scene.motors).all():
         missing["stiffness"] = f"The PD law's kp {_GAINS}"
         missing["damping"] = f"The PD law's kd {_GAINS}"
