@@ -238,6 +238,22 @@ def test_what_a_reader_cannot_honour_is_refused(tmp_path, config, cause):
         opened(rl_sar(tmp_path, config))
 
 
+def test_a_config_of_an_unknown_layout_is_called_that(tmp_path):
+    (tmp_path / "scene.xml").write_text(SCENE)
+    (tmp_path / "walk.yaml").write_text("gains: [1, 2]")
+    (tmp_path / "policy.pt").touch()
+    assert re.search("walk.yaml.*known layouts.*rl_sar", find_robot(tmp_path, None, None).notes[0])
+    with pytest.raises(GateError, match=r"walk.yaml.*known layouts.*rl_sar"):
+        find_robot(tmp_path / "walk.yaml", None, None)
+
+
+def test_of_numbered_checkpoints_the_last_is_taken(tmp_path):
+    deployed(tmp_path, ISAAC_LAB)
+    for iteration in (0, 950, 1000):
+        (tmp_path / f"model_{iteration}.pt").touch()
+    assert find_robot(tmp_path, None, None).policy.name == "model_1000.pt"
+
+
 def test_of_several_policies_one_is_taken_and_the_other_is_named(tmp_path):
     (tmp_path / "scene.xml").write_text(SCENE)
     for name, file in (("amble", "amble.pt"), ("walk", "policy.pt")):

@@ -141,6 +141,7 @@ def _for_checkpoint(arguments: Namespace, started: float) -> "Scaffold":
         robot = _robot(source, arguments, settings)
         source, folder = robot.policy if robot else source, source
         if robot:
+            print("".join(f"note: {each}\n" for each in robot.notes), end="")
             given = settings.get("env", {})
             settings["env"] = env = robot.env(given) | given | {"scene": str(robot.scene)}
             if "motion" in given:  # it plays its whole motion, and takes no command

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
+from robustgate.config.document import Document
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.robot.commands import changes_of
+from robustgate.envs.robot.description import Description
 from robustgate.envs.robot.layouts import (
     configs_among,
     policy_named_in,
@@ -37,7 +39,9 @@ class RobotFiles:
         if self.deploy:
             from robustgate.envs.robot.scene import load_scene
 
-            facts = {key: given[key] for key in given.keys() & {"observations"}}
+            keys = {key: given[key] for key in given.keys() & Description.model_fields.keys()}
+            written = Document(keys).validate(Description, keys)
+            facts = {key: each for key, each in written if each is not None and key != "command"}
             found = read_deploy(self.deploy, facts, load_scene(self.scene)).facts
             env["deploy"] = str(self.deploy)
             if found.motion:
@@ -116,9 +120,8 @@ def _configs_in(files: Iterable[Path]) -> list[Path]:
 def _configs_for(source: Path, files: Sequence[Path]) -> list[Path]:
     """An ONNX file's metadata serves where there is no config."""
     if source.suffix.lower() in _CONFIGS:
-        return [source] * bool(
-            source.stem == "deploy" or configs_among([source]) or _is_run(source)
-        )
+        shipped = source.with_name("deploy.yaml") if source.name == "env.yaml" else source
+        return _configs_in(filter(Path.is_file, dict.fromkeys((source, shipped))))
     if source.is_dir():
         exports = (path for path in files if path.suffix.lower() == ".onnx")
         return _configs_in(files) or list(configs_among(exports))
@@ -130,10 +133,6 @@ def _configs_for(source: Path, files: Sequence[Path]) -> list[Path]:
     return near or list(configs_among([source] * (source.suffix.lower() == ".onnx")))
 
 
-def _is_run(config: Path) -> bool:
-    return config.name == "env.yaml" and config.with_name("deploy.yaml").is_file()
-
-
 def _scenes_for(folder: Path, config: Path | None) -> list[Path]:
     """The config's own, or one in the folder, or a scene.xml in a folder above it."""
     if config and (named := _sought(config, require_known(config)[0].get("xml_path"))):
@@ -143,9 +142,15 @@ def _scenes_for(folder: Path, config: Path | None) -> list[Path]:
     return inside or list(filter(Path.is_file, above))[:1]
 
 
+def _rank(policy: Path) -> tuple[bool, Path, str, int]:
+    """The exporters' usual name comes first, and of numbered checkpoints the last."""
+    name = policy.stem.rstrip("0123456789")
+    return policy.stem != "policy", policy.parent, name, -int(policy.stem[len(name) :] or 0)
+
+
 def _chosen(pairs: Sequence[tuple[Path, Path | None]]) -> tuple[Path, Path | None, list[str]]:
-    """Of several policies, take the first that has the exporters' usual name, or the first."""
-    policy, config = min(pairs, key=lambda pair: pair[0].stem != "policy")
+    """Of several policies, take the one that comes first by `_rank`."""
+    policy, config = min(pairs, key=lambda pair: _rank(pair[0]))
     others = [other for other, _ in pairs if other != policy]
     note = (
         f"there are several policies, and {shown(policy)} was taken. For another "
@@ -158,14 +163,18 @@ def find_robot(source: Path, scene: Path | None, deploy: Path | None) -> RobotFi
     """`source` is a folder, a deploy config or a policy. None if nothing says it is a robot's."""
     files = _files_in(source) if source.is_dir() else []
     configs = [deploy] if deploy else _configs_for(source, files)
-    is_bare = (source / "scene.xml").is_file() and _inside(files, *_POLICIES)
+    is_text = source.is_file() and source.suffix.lower() in _CONFIGS
+    if is_text:
+        is_bare = any((folder / "scene.xml").is_file() for folder in source.parents[:3])
+    else:
+        is_bare = (source / "scene.xml").is_file() and bool(_inside(files, *_POLICIES))
     if not (configs or scene or is_bare):
         return None
     cure = "Give one of them in place of the folder, or name it with --set env.deploy=FILE."
-    if source.is_file() and source.suffix.lower() in _CONFIGS and not deploy:
+    if is_text and not deploy:
         configs = [source]  # of no known layout, it is called that below
     pairs: list[tuple[Path, Path | None]]
-    if source.is_file() and source.suffix.lower() not in _CONFIGS:
+    if source.is_file() and not is_text:
         pairs = [(source, _only(configs, "deploy configs", cure) if configs else None)]
     else:
         pairs = [(policy, config) for config in configs for policy in _policies_of(config)]
@@ -176,6 +185,11 @@ def find_robot(source: Path, scene: Path | None, deploy: Path | None) -> RobotFi
         raise GateError("found no exported policy. Give its file in place of the folder.")
     policy, config, notes = _chosen(pairs)
     _only([y for x, y in pairs if x == policy and y] or [policy], "deploy configs", cure)
+    for unread in () if config else _inside(files, "*.y*ml")[:1]:
+        try:
+            require_known(unread)
+        except GateError as error:
+            notes.append(str(error))
     folder = source if source.is_dir() else _run_of(source)
     scenes = [scene] if scene else _scenes_for(folder, config)
     scene = _only(scenes, "MJCF scenes", "Name one with --scene FILE.")

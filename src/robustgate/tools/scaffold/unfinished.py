@@ -1,5 +1,6 @@
 """The victim file of a robot some of whose facts are in no file."""
 
+import json
 import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -85,7 +86,12 @@ def plan_unfinished(
     victim["env"] = _portable({x: y for x, y in env.items() if x not in missing}, folder)
     text = _HEADER.format(mark=MARK, path=path.as_posix()) + "".join(map(_comment, known))
     text += as_yaml(moved(victim, folder))
-    text += "".join(f"{_comment(why, '  ')}  {key}: {MARK}\n" for key, why in missing.items())
+    for key, why in missing.items():
+        text += f"{_comment(why, '  ')}  {key}: {MARK}\n"
+        if key == "observations" and facts.observations:
+            terms = [x.model_dump(mode="json", exclude_defaults=True) for x in facts.observations]
+            text += _comment("The terms that are known, to correct and put in its place:", "  ")
+            text += "".join(f"  #   - {json.dumps(term)}\n" for term in terms)
     left = (
         f"not finished: no file gives {', '.join(missing)}. Replace each {MARK} in {path}.\n"
         f"next: robustgate init {path.as_posix()}"
