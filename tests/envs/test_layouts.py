@@ -134,6 +134,23 @@ def test_isaac_lab_resolves_patterns_actions_and_a_scan(tmp_path):
     assert inputs[0, 4:] == pytest.approx([2 * (height - 0.5)] * 6, abs=1e-4)
 
 
+def test_isaac_lab_names_the_keys_of_the_controller_that_it_does_not_use(tmp_path):
+    config = ISAAC_LAB.replace("damping: 2,", "damping: 2, max_delay: 4,") + "rewards: {alive: 1}"
+    notes = env_from(deployed(tmp_path, config)).described().notes
+    assert notes[-1].endswith("not used: scene.robot.actuators.rear.max_delay.")
+
+
+def test_a_tracker_finds_its_motion_and_keeps_its_anchor_under_another(tmp_path):
+    command = "  motion: {motion_file: /elsewhere/dance.npz, anchor_body_name: seat}"
+    env = deployed(tmp_path, re.sub("  base_velocity: .*", command, ISAAC_LAB))
+    with pytest.raises(GateError, match=r"commands.motion.motion_file: there is no file"):
+        opened(env)
+    for file, written in (("dance.npz", {}), ("other.npz", {"motion": f"{tmp_path}/other.npz"})):
+        (tmp_path / file).touch()
+        motion = env_from(env | written).described().facts.motion
+        assert (motion.file.name, motion.anchor) == (file, "seat")
+
+
 def test_isaac_labs_limits_and_armature_serve_only_a_scene_without_its_own(tmp_path):
     assert rig_of(deployed(tmp_path, ISAAC_LAB)).model.actuator_forcerange[:, 1].tolist() == [6] * 4
     model = rig_of(deployed(tmp_path, ISAAC_LAB, xml=BARE.replace(' armature="0.02"', ""))).model

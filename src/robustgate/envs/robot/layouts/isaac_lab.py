@@ -87,7 +87,11 @@ def read(config: Section, reading: Reading) -> Config:
     if "observations" not in reading.written:
         facts |= _observations(config, joints, reading)
     # All else is about training: rewards, events, noise, terrain and the simulator's own settings.
-    config.ignore(*config.values)
+    groups = config.section("observations", optional=True)
+    for section, kept in ((scene, "robot"), (robot, "actuators"), (groups, "policy")):
+        section.ignore(*section.values.keys() - {kept})
+    read = {"scene", "actions", "observations"} - reading.written.keys()
+    config.ignore(*config.values.keys() - read)
     return facts
 
 
@@ -143,6 +147,7 @@ def _motors(motors: list[Section], joints: list[str], reading: Reading) -> Confi
     found: dict[str, dict[str, Any]] = {key: {} for key in (*_GAINS, "torque_limit", "armature")}
     for motor in motors:
         own = _matched(motor, "joint_names_expr", joints)
+        motor.ignore("class_type", "effort_limit_sim", "velocity_limit", "velocity_limit_sim")
         effort = "effort_limit" if "effort_limit" in motor else "effort_limit_sim"
         is_learned = "network_file" in motor
         for fact, key in zip(found, (*_GAINS, effort, "armature"), strict=True):
@@ -172,6 +177,7 @@ def _actions(actions: Section, pose: dict[str, float]) -> Config:
     for name, action in actions.sections().items():
         if (kind := function_of(action, "class_type")) not in _ACTIONS:
             raise actions.fault(name, f"it is a {kind}, and a robot takes {' or '.join(_ACTIONS)}")
+        action.ignore("asset_name", "debug_vis")
         joints = _matched(action, "joint_names", list(pose))
         offset = _by_pattern(action, "offset", numbers, joints, 0)
         if action.take("use_default_offset", bool, True):
@@ -202,12 +208,14 @@ def _observations(config: Section, joints: list[str], reading: Reading) -> Confi
     shared = group.take("history_length", whole, None)
     terms: list[Config] = []
     is_flat = group.take("flatten_history_dim", bool, True)
+    group.ignore("enable_corruption", "concatenate_terms", "concatenate_dim")
     for name, term in group.sections().items():
         if term.take("modifiers", bool, False):
             reading.lacks_term(name, "has modifiers")
         if shared is None and not term.take("flatten_history_dim", bool, True):
             is_flat = False
         keys = _term(function_of(term), term.section("params", optional=True), config, joints)
+        term.ignore("params", "noise", "history_length", "flatten_history_dim")
         if keys is None or ("body" in keys and not reading.has("body", keys["body"])):
             reading.lacks_term(name, f"is computed by {function_of(term)} in a way that is unknown")
             continue
@@ -227,6 +235,8 @@ def _observations(config: Section, joints: list[str], reading: Reading) -> Confi
 
 def _term(function: str, params: Section, config: Section, joints: list[str]) -> Config | None:
     asset = params.section("asset_cfg", optional=True)
+    if asset.take("name", text, "robot") != "robot":
+        return None
     if "joint_names" in asset:
         joints = _matched(asset, "joint_names", joints)
     elif isinstance(asset.values.get("joint_ids"), list):
