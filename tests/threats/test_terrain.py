@@ -5,6 +5,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 import pytest
+import yaml
 
 from robustgate import Gate
 from robustgate.core.errors import GateError
@@ -16,7 +17,7 @@ QUADRUPED = Path(__file__).parents[2] / "fixtures/quadruped/victim.yaml"
 COURSES = {
     "up": lambda: Flight(0.7, 0.5, 0.1, 0.3, 1),
     "down": lambda: Flight(-2, 0.5, -0.1, 0.3, 1),
-    "rough": lambda: Bumps(0.7, np.array([0.4, -9.0]), 0.08, np.zeros(2), 1),
+    "rough": lambda: Bumps(0.7, np.array([0.4, -2.0]), 0.08),
 }
 PAIRED = (
     SCENE.replace('type="plane"', 'name="floor" contype="0" conaffinity="0" type="plane"')
@@ -54,12 +55,33 @@ def test_the_heights_are_those_that_mujoco_has_and_they_carry_the_robot(tmp_path
     assert 5 - np.array(drops) == pytest.approx(course.heights(points), abs=1e-5)
 
 
-@pytest.mark.parametrize("fault", ["stairs", "rough"])
-def test_a_robot_that_stays_up_and_gets_nowhere_fails(tmp_path, fault):
-    gate = Gate(victim(stool(tmp_path, command=[2, 0, 0], seconds=1)), episodes=4)
+@pytest.mark.parametrize(
+    ("fault", "command"),
+    [
+        ("stairs", [2, 0, 0]),
+        ("rough", [0, 0, 1]),
+        ({"name": "rough", "after": {"stairs": 0.1}}, [2, 0, 0]),
+    ],
+)
+def test_a_robot_that_stays_up_and_gets_nowhere_fails_and_earns_nothing(tmp_path, fault, command):
+    gate = Gate(victim(stool(tmp_path, command=command, seconds=1)), episodes=4)
     assert gate.violation_rate(violation="terminated").measure().value == 0
     stalls = gate.violation_rate(violation="terminated", fault=fault, severity=0.01)
     assert stalls.measure().value == 1
+    assert gate.cvar(fault=fault, severity=0.01).measure().value == 0
+
+
+@pytest.mark.slow
+def test_walking_the_wrong_way_over_rough_ground_is_a_stall():
+    written = yaml.safe_load(QUADRUPED.read_text())
+    written["env"]["observations"][3] = {"term": "velocity_commands", "scale": -1}
+    written["env"] |= {"scene": QUADRUPED.with_name("scene.xml"), "command": [-0.5, 0, 0]}
+    gate = Gate(written | {"checkpoint": QUADRUPED.with_name("policy.onnx")}, episodes=2)
+    assert gate.violation_rate(violation="terminated").measure().value == 0
+    assert (
+        gate.violation_rate(violation="terminated", fault="rough", severity=0.002).measure().value
+        == 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,6 @@ class Drive:
             self._tick = _whole(
                 smoothing.every or facts.control_dt, model, "env.target_filter.every"
             )
-            if self.substeps % self._tick:
-                raise GateError("env.target_filter.every must divide the control period")
         limits = per_joint(facts.spring_limit or 0, joints.names, "spring_limit", otherwise=0)
         if limits.any() and facts.stiffness is None:
             raise GateError("env.spring_limit needs `env.stiffness` and `env.damping`")

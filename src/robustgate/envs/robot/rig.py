@@ -166,6 +166,11 @@ def _set_physics_step(model: mujoco.MjModel, facts: Description) -> list[str]:
     """Unless one is given, shorten the scene's step until it divides the control period."""
     assert facts.control_dt is not None
     period = (facts.target_filter and facts.target_filter.every) or facts.control_dt
+    if not math.isclose(count := facts.control_dt / period, round(count), rel_tol=1e-3):
+        raise GateError(
+            f"env.target_filter.every is {period:g} s, and must divide the control period of "
+            f"{facts.control_dt:g} s"
+        )
     model.opt.timestep = own = facts.physics_dt or model.opt.timestep
     if facts.physics_dt or math.isclose(period / own, round(period / own), rel_tol=1e-3):
         return []

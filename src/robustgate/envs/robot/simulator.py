@@ -150,7 +150,8 @@ class RobotEpisodes(Episodes):
         self._datas = [data for _, data in drawn]
         self._warnings = [data.warning.number for data in self._datas]  # views, slow to get
         self._memories: list[dict[str, Any]] = [{} for _ in seeds]
-        self._courses: list[Course | None] = [None] * count
+        self._courses: list[list[Course]] = [[] for _ in seeds]
+        self._returns = np.zeros(count)
         self._edits: dict[int, OwnEdits] = {}
         """Of the episodes that a fault has reached."""
         self._down = np.tile(rig.down, (count, 1))
@@ -214,15 +215,22 @@ class RobotEpisodes(Episodes):
             dict(zip(measured, values, strict=True))
             for values in np.array(list(measured.values())).T.tolist()
         ]
-        for robot, course in enumerate(now.courses):
-            if course is not None:
-                course.follow(now.datas[robot], now.datas[robot].geom_xpos[rig.own_geoms, :2])
-                has_stalled = is_over and not (course.is_crossed or fallen[robot])
-                infos[robot]["stalled"], fallen[robot] = (
-                    float(has_stalled),
-                    fallen[robot] or has_stalled,
-                )
+        earned = self._returns[rows]
+        self._returns[rows] += rewards
+        for robot, row in enumerate(rows):
+            if self._courses[row]:
+                has_stalled = not self._follow_terrain(row) and is_over and not fallen[robot]
+                infos[robot]["stalled"] = float(has_stalled)
+                if has_stalled:  # or a robot that waits at a wall would keep most of its return
+                    fallen[robot], rewards[robot] = True, -earned[robot]
         return zip(rewards.tolist(), fallen.tolist(), [is_over] * len(rows), infos, strict=True)
+
+    def _follow_terrain(self, row: int) -> bool:
+        """Return whether the robot has come as far as it must."""
+        data, courses = self._datas[row], self._courses[row]
+        for course in courses:
+            course.follow(data, data.geom_xpos[self._rig.own_geoms, :2])
+        return self._progress.has_obeyed(row) and all(course.is_crossed for course in courses)
 
     def physics(self, row: int) -> Physics:
         delay, rig = partial(self._delay, row), self._rig
@@ -247,12 +255,12 @@ class RobotEpisodes(Episodes):
     def _lay(self, row: int, course: Course) -> None:
         """Put terrain on the floor, and lift the robot on to it."""
         rig, data, model = self._rig, self._datas[row], self.physics(row).model
-        if self._courses[row] is not None:
-            raise Misfit("an episode can have only one terrain")
+        if type(course) in map(type, self._courses[row]):
+            raise Misfit("an episode cannot have the same terrain twice")
         on_floor = rig.clearance(model, data.qpos, data)
         course.place(model, data, rig.ground.floor or 0)
         data.qpos[rig.root_qpos + 2] += on_floor - rig.clearance(model, data.qpos, data)
-        self._courses[row] = course
+        self._courses[row].append(course)
 
     def save(self) -> Snapshot:
         robot = self._robot

@@ -56,7 +56,7 @@ class RobotState:
     datas: Sequence[mujoco.MjData]
     down: np.ndarray
     """The direction of gravity, which a slope turns."""
-    courses: Sequence[Course | None]
+    courses: Sequence[Sequence[Course]]
 
     @cached_property
     def qpos(self) -> np.ndarray:
@@ -96,9 +96,10 @@ class RobotState:
     def ground_under(self, robots: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Return the height of the ground below each point, in the world of its robot."""
         heights = self.rig.ground.under([self.datas[robot] for robot in robots.tolist()], points)
-        for robot, course in enumerate(self.courses):
-            if course is not None:
-                heights[robots == robot] += course.heights(points[robots == robot, :2])
+        for robot, courses in enumerate(self.courses):
+            if courses:
+                own = points[robots == robot, :2]
+                heights[robots == robot] += np.max([course.heights(own) for course in courses], 0)
         return heights
 
     @cached_property
@@ -169,6 +170,7 @@ UNITS = {
 CEILINGS = {"tilt": 180.0, "facing_error": 180.0, "torque_use": 1.0}
 Signals = dict[str, np.ndarray]
 
+_OWED, _SLOWEST = 1 / 3, 0.2  # many policies are trained to stand under a slower command
 _TRACKING_WIDTH = 0.25  # as in legged-gym, whose two tracking rewards also stand as 2 to 1
 
 
@@ -217,6 +219,12 @@ class Progress:
         self._headings = np.tile(headings_of(rig.frame_at(rig.start)[None] @ rig.upright), count)
         self._before, self._latest, self._turned = np.zeros((3, count))
         self._faced = self._headings.copy()
+        self._asked, self._done = np.zeros((2, count, 2))
+        """Sums of the speed and the turn rate that were commanded, and of those along them."""
+
+    def has_obeyed(self, row: int) -> bool:
+        """Whether it has walked and turned a fair part of what it was told to."""
+        return bool((self._done[row] >= _OWED * self._asked[row]).all())
 
     def begin_again(self, now: RobotState, rows: list[int], has_changed: np.ndarray) -> None:
         if has_changed.any():
@@ -234,12 +242,17 @@ class Progress:
         turn = (faces - self._faced[rows] + np.pi) % (2 * np.pi) - np.pi
         self._turned[rows] += np.where(commands[:, 2] < 0, -turn, turn)
         self._faced[rows] = faces
+        velocity, rate = now.linear_velocity @ upright, now.angular_velocity @ upright[:, 2]
+        sizes = np.column_stack([np.hypot(*commands.T[:2]), np.abs(commands[:, 2])])
+        done = np.column_stack([(velocity * commands)[:, :2].sum(1), rate * commands[:, 2]])
+        self._asked[rows] += sizes * (sizes >= _SLOWEST)
+        self._done[rows] += done / sizes.clip(min=_SLOWEST) * (sizes >= _SLOWEST)
         return {
             "turned": self._turned[rows],
             "tilt": np.degrees(np.arccos((-now.gravity @ upright[:, 2]).clip(-1, 1))),
             "progress": self._latest[rows],
-            "speed_error": np.hypot(*(now.linear_velocity @ upright - commands).T[:2]),
-            "turn_error": np.abs(now.angular_velocity @ upright[:, 2] - commands[:, 2]),
+            "speed_error": np.hypot(*(velocity - commands).T[:2]),
+            "turn_error": np.abs(rate - commands[:, 2]),
         }
 
 

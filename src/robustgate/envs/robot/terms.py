@@ -130,7 +130,7 @@ def _euler(frames: np.ndarray) -> np.ndarray:
 
 
 def _of_function(name: str, key: str) -> Read:
-    function = import_object(name)
+    function, sizes = import_object(name), set[int]()
 
     def read(now: RobotState, known: Known) -> np.ndarray:
         rig, values = now.rig, []
@@ -143,6 +143,9 @@ def _of_function(name: str, key: str) -> Read:
                 view = RobotView(seconds, *copies, rig.model, now.datas[robot], own)  # type: ignore[call-arg]
                 with blame(f"the observation term {key} failed"):
                     value = np.array(function(view), float).ravel()
+                    sizes.add(len(value))
+                    if len(sizes) > 1 or not (len(value) and np.isfinite(value).all()):
+                        raise ValueError(f"it must always give as many finite numbers, not {value}")
                 memory[key] = known.decision, value, own
             values.append(value)
         return np.array(values)

@@ -157,9 +157,7 @@ class Bumps(Course):
     heading: float
     centre: np.ndarray
     height: float
-    start: np.ndarray
-    goal: float
-    """How far from its start the robot must get."""
+    is_crossed: bool = True
     _mocap: int = 0
 
     @property
@@ -182,11 +180,9 @@ class Bumps(Course):
     def place(self, model: mujoco.MjModel, data: mujoco.MjData, floor: float) -> None:
         model.hfield(_FIELD).size[2] = self.height
         self._mocap = _move(model, data, _FIELD, [*self.centre, floor], self.heading)
-        self.follow(data, self.start[None])
 
     def follow(self, data: mujoco.MjData, parts: np.ndarray) -> None:
         middle, period = parts.mean(0), _CELL * _CELLS
-        self.is_crossed |= bool(np.linalg.norm(middle - self.start) >= self.goal)
         repeats = ((middle - self.centre) @ self._axes / period).round()
         data.mocap_pos[self._mocap, :2] = self.centre + self._axes @ repeats * period
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _HIGHEST = 1.0  # metres
 _MARGIN = 0.15  # from the middle of a foot to its toe
-_OWED_ON_STAIRS, _OWED_ON_BUMPS = 0.5, 1 / 3  # shares of the distance that the command asks for
+_OWED = 0.5  # the share of the distance that the command asks for
 _TO_SPARE = 1.25
 
 
@@ -85,7 +85,7 @@ class Stairs(Terrain):
                 "over the first step. Give the requirement an `env:` with a command that walks, or "
                 "with more `seconds`."
             )
-        goal = np.clip(back + _OWED_ON_STAIRS * asked, edge, edge + (STEPS - 1) * self.tread)
+        goal = np.clip(back + _OWED * asked, edge, edge + (STEPS - 1) * self.tread)
         is_up = self.direction == "up" if self.direction else drawn["up"] > 0
         return Flight(heading, edge, severity if is_up else -severity, self.tread, float(goal))
 
@@ -99,9 +99,7 @@ class Rough(Terrain):
     def course(self, walk: Walk, severity: float, drawn: Mapping[str, np.ndarray]) -> Course:
         from robustgate.envs.robot.terrain import Bumps
 
-        start, asked = walk.parts.mean(0), float(np.linalg.norm(walk.path, axis=1).max())
-        heading = math.radians(drawn["heading"])
-        return Bumps(heading, start + drawn["place"], severity, start, _OWED_ON_BUMPS * asked)
+        return Bumps(math.radians(drawn["heading"]), walk.parts.mean(0) + drawn["place"], severity)
 
 
 class _Laying(Hooks):
