@@ -14,7 +14,7 @@ from robustgate.checks.plan import Adversary, Reading, Trial
 from robustgate.config.base import KeyFault, Listed, NonNegative, name_or_import_path
 from robustgate.config.defense import Defense
 from robustgate.evaluation.records import Condition
-from robustgate.threats.base import Threat
+from robustgate.threats.base import MOST_AIM_EPISODES, Threat
 from robustgate.threats.bounded import WORST, Objective
 from robustgate.threats.goal import Goal
 from robustgate.threats.model import AnyThreat
@@ -47,7 +47,7 @@ class Attacked(ClosedLoop):
     def id_parts(self) -> list[str]:
         if self.attack is None:
             return []
-        aim = self.attack.aim(self.objective)
+        aim = self.attack.objective_under(self.objective)
         objective = [aim.rpartition(":")[2]] if aim else []
         return [self.attack.label, *objective, self.temporal.label]
 
@@ -58,7 +58,7 @@ class Attacked(ClosedLoop):
             return {"attack": None, **own}
         return {
             "attack": self.attack.name,
-            "objective": self.attack.aim(self.objective),
+            "objective": self.attack.objective_under(self.objective),
             "temporal": self.temporal.name,
             **own,
             **self.attack.settings(),
@@ -83,7 +83,8 @@ class Attacked(ClosedLoop):
             return Workload()
         variants = self.attack.most_variants(self.objective)
         steps = len(self.goals) * self.attack.training_steps(has_pixels)
-        return Workload(len(self.strengths) * variants, len(self.strengths) * steps)
+        searched = len(self.goals) * variants * MOST_AIM_EPISODES * self.attack.has_aimed_part
+        return Workload(*(len(self.strengths) * count for count in (variants, steps, searched)))
 
     def adversaries(
         self, controller: Controller, defense: tuple[Defense, ...] = ()

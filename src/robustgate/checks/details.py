@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
-from robustgate.checks.wording import Params, apart, circumstance, figure
+from robustgate.checks.wording import Params, apart, circumstance, figure, severity_text
 from robustgate.core.errors import number
 
 if TYPE_CHECKING:
@@ -170,6 +170,29 @@ class TrainingCurve(Stored):
         axes.locator_params(nbins=5)
 
 
+class AimFound(Stored):
+    """Where `aim: worst` struck in every judged episode."""
+
+    severities: dict[str, float]
+    draws: dict[str, float | list[float]]
+    seconds: float | None
+    """When, for a fault that strikes at one moment."""
+    tries: int
+
+    def line(self) -> str:
+        found = [
+            f"{name} of {severity_text({'attack': name}, x)}" for name, x in self.severities.items()
+        ]
+        found += [] if self.seconds is None else [f"at {self.seconds:.2f} s"]
+        for key, value in self.draws.items():
+            name = key.rpartition(".")[2]
+            if isinstance(value, float) and name != "moment":
+                found.append(
+                    f"{name} {value:.3g}{' degrees' if name in ('direction', 'heading') else ''}"
+                )
+        return f"The worst of {self.tries} tries: {', '.join(found)}."
+
+
 class EpisodeDetails(Details):
     """Of any check in closed loop. The judge fills these in."""
 
@@ -190,6 +213,7 @@ class EpisodeDetails(Details):
     by_episode: dict[str, ByEpisode] = {}
     """For each objective. A later `no_regression` pairs its episodes with these."""
     training: list[TrainingCurve] = []
+    aim: AimFound | None = None
 
     def basis(self, episodes: int) -> str:
         how = "failed" if self.unmeasured else "worst"
@@ -204,6 +228,8 @@ class EpisodeDetails(Details):
         if values := [f"{name} {number(each.value)}" for name, each in self.objectives.items()]:
             values += [f"{name} not measured" for name in self.unmeasured]
             yield f"By objective: {', '.join(values)}"
+        if self.aim:
+            yield self.aim.line()
         for each in self.training:
             yield (
                 f"Training {each.adversary} took the {each.score} from {each.clean:.4g} to "

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from statistics import fmean
+from statistics import fmean, median
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from robustgate.checks.details import TrainingCurve
+from robustgate.checks.details import AimFound, TrainingCurve
 from robustgate.checks.plan import Obstacle
 from robustgate.core.errors import GateError
 from robustgate.core.output import OWED
+from robustgate.evaluation.aiming import Aim
 from robustgate.evaluation.records import CLEAN, Condition, EpisodeRecord, Records
 from robustgate.stats.decision import Verdict
 from robustgate.threats.base import Exposure
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 _STEPS_TO_FALL, _SHARE_TO_FALL = 50, 0.1  # the shorter of them must follow a fault's start
 _MOST_LEFT_ALONE, _MOST_LEFT_BY_CHANCE = 0.1, 0.25  # of the episodes
-_TRIED_EPISODES = 4
+_TRIED_EPISODES, _MOST_SHOWN = 4, 256
 
 
 def attacked_share(records: Records) -> float | None:
@@ -198,13 +199,15 @@ def worst_episode(
 
 
 def with_goals(conditions: Iterable[Condition]) -> list[Condition]:
-    """Return the conditions for which an adversary is trained to lower a score."""
+    """Return the conditions for which a threat trains or searches to lower a score."""
     return [x for x in dict.fromkeys(conditions) if x.threat and x.threat.goal]
 
 
 def training_curves(conditions: Iterable[Condition], runner: Runner) -> list[TrainingCurve]:
     curves = []
     for condition in with_goals(conditions):
+        if not (condition.threat and condition.threat.attack.is_trained):
+            continue
         training = Training.model_validate(runner.prepare(condition))
         goal = (condition.threat and condition.threat.goal) or Goal()
         curves.append(
@@ -222,9 +225,28 @@ def training_curves(conditions: Iterable[Condition], runner: Runner) -> list[Tra
     return curves
 
 
+def aim_of(conditions: Sequence[Condition], records: Records, runner: Runner) -> AimFound | None:
+    """Return where the search aimed the strongest of these, if it is aimed."""
+    condition = max(conditions, key=lambda condition: condition.budget)
+    if not (condition.threat and condition.threat.is_aimed):
+        return None
+    aim, parts = Aim.model_validate(runner.prepare(condition)["aim"]), condition.threat.parts
+    levels = zip(parts, aim.levels, strict=True)
+    onsets = [record.onset for record in records[condition] if record.onset is not None]
+    is_timed = bool(onsets) and any(key.endswith(".moment") for key in aim.draws)
+    return AimFound(
+        severities={part.short_name: level for (part, _), level in levels if part.is_aimed},
+        draws={key: value for key, value in aim.draws.items() if np.size(value) <= _MOST_SHOWN},
+        seconds=median(onsets) * aim.step_seconds if is_timed and aim.step_seconds else None,
+        tries=aim.tries,
+    )
+
+
 def short_training(conditions: Iterable[Condition], runner: Runner) -> str:
     """A note, since no audit can show that an adversary has nothing left to find."""
-    if not (attacks := [x.threat.attack for x in with_goals(conditions) if x.threat]):
+    if not (
+        attacks := [x.threat.attack for x in conditions if x.threat and x.threat.attack.is_trained]
+    ):
         return ""
     has_pixels = bool(runner.shipped.sensors.images)
     fewest = min(attack.training_steps(has_pixels) for attack in attacks)

@@ -17,6 +17,7 @@ from robustgate.checks.controls import Controls
 from robustgate.checks.details import ByEpisode, ByObjective, EpisodeDetails
 from robustgate.checks.evidence import Evidence
 from robustgate.checks.exposure import (
+    aim_of,
     attacked_share,
     failed_audit,
     hollow_threat,
@@ -478,6 +479,8 @@ class _SequentialTest:
             details["gradient_free"] = True
         if any(getattr(each.attack, "scale", None) == "std" for each in threats):
             details["deviations"] = runner.deviations()
+        if aim := aim_of(trial.conditions, evidence.records, runner):
+            details["aim"] = aim
         is_exact = evidence.exact.issuperset(trial.conditions)
         blocks = [range(1), *runner.blocks] if is_exact else runner.blocks
         details["worst_episode"] = worst_episode(evidence.records, runner, blocks, reading.culprits)

@@ -83,8 +83,8 @@ def _plainly(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _listed(settings: Params) -> str:
-    said = ", ".join(f"{key} {_plainly(entry)}" for key, entry in settings.items())
+def _listed(settings: Params, *first: str) -> str:
+    said = ", ".join([*first, *(f"{key} {_plainly(entry)}" for key, entry in settings.items())])
     return f" ({said})" if said else ""
 
 
@@ -105,7 +105,13 @@ def _phrase(params: Params, amount: str) -> str:
         chosen = {"objective": str(objective).rpartition(":")[2], **chosen}
     if params.get("kwargs"):
         chosen |= params["kwargs"]
-    return _model(name).PHRASE.format(amount=amount, name=name.rpartition(":")[2]) + _listed(chosen)
+    model = _model(name)
+    drawn = " and ".join(x for x, key in model.DRAWN.items() if params.get(key or "") is None)
+    how = [f"random {drawn}"] if drawn else []
+    if params.get("aim") == "worst":
+        amount, how = f"up to {amount}", [f"the worst {drawn or 'draws'} that a search found"]
+    phrase = model.PHRASE.format(amount=amount, name=name.rpartition(":")[2])
+    return phrase.replace("up to up to", "up to") + _listed(chosen, *how)
 
 
 def _earlier(params: Params) -> Iterator[str]:

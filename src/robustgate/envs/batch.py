@@ -114,6 +114,8 @@ class EpisodeBatch:
         self._watchdog = watchdog or Watchdog(self._spec.step_timeout, self._spec.id)
         self.rows = list(range(len(seeds)))
         """Of the running episodes, their places among the seeds."""
+        self.deadlines: dict[int, int] = {}
+        """For some places, the step at which a search has seen enough."""
         try:
             with blame(self._culprit):
                 self._episodes = environment.simulator.reset(seeds)
@@ -154,6 +156,14 @@ class EpisodeBatch:
         """Of one of the running episodes."""
         with blame(self._culprit):
             return self._episodes.physics(self.rows[row])
+
+    def schedule(self, row: int) -> np.ndarray | None:
+        """Return a running robot's commands: a row for each change, with its time and velocity."""
+        return self._episodes.schedule(self.rows[row])
+
+    def command(self, row: int, schedule: np.ndarray) -> None:
+        """Replace those commands, from the next observation on."""
+        self._episodes.command(self.rows[row], schedule)
 
     def view(self, place: int) -> Physics | np.ndarray | None:
         """For people to look at. `place` is among the seeds, as the episode may just have ended."""
@@ -239,7 +249,7 @@ class EpisodeBatch:
         stats.steps += 1
         if stats.steps == _ENDLESS and self._spec.max_steps is None:
             raise GateError(f"{self._spec.id} ran {_ENDLESS} steps and did not end; set max_steps")
-        return stats.steps != self._spec.max_steps
+        return stats.steps not in (self._spec.max_steps, self.deadlines.get(row))
 
     def _not_finite(self, what: str, stats: EpisodeStats) -> GateError:
         return GateError(

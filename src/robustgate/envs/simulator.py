@@ -37,6 +37,13 @@ class Episodes:
         """For a fault to change, where MuJoCo runs the episode."""
         return None
 
+    def schedule(self, row: int) -> np.ndarray | None:
+        """As `EpisodeBatch.schedule`, for a task that has commands."""
+        return None
+
+    def command(self, row: int, schedule: np.ndarray) -> None:
+        raise NotImplementedError
+
     def picture(self, row: int) -> np.ndarray | None:
         """For people to look at, where there is no `physics` to draw: height, width and colour."""
         return None

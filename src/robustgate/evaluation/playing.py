@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,10 +18,13 @@ from robustgate.envs.batch import EpisodeBatch
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.rest import rest_action
 from robustgate.envs.settings import SuccessRule
+from robustgate.evaluation import aiming
+from robustgate.evaluation.aiming import Aim
 from robustgate.evaluation.blocks import SURVEYED_EPISODES, lanes_for
 from robustgate.evaluation.measurements import Measurements
 from robustgate.evaluation.records import CLEAN, RANDOM, Condition, EpisodeRecord
 from robustgate.evaluation.rollout import StandIn, Step, Threaten, Watcher, roll_out
+from robustgate.evaluation.scouting import Scout, Try
 from robustgate.evaluation.surveys import Deviations, Stakes, StateSample
 from robustgate.policy.action_units import extreme_actions, middle_action
 from robustgate.policy.controller import Timestep
@@ -73,7 +76,33 @@ class Playing(Measurements):
         """`trainee` takes the place of the threat's own hooks, while those are being trained."""
         if (threat := condition.threat) is None:
             return None
-        clean, controller = Condition(defense=condition.defense), self.controller(condition.defense)
+        controller, schedule = self.controller(condition.defense), self._schedule(condition, block)
+
+        def outer(build: Callable[[], Hooks]) -> Hooks:
+            if trainee or condition.runs_own_code:
+                return trainee or build()
+            setting = (condition.model_copy(update={"threat": None}), block)
+            return self._openings.recalling(build(), threat, setting, controller)
+
+        prepared = self.prepare(condition) if trainee is None else {}
+        if trainee and threat.attack.earlier:
+            prepared = {"deviations": list(self.deviations())}
+        context = self.context(condition, prepared)
+
+        aim = Aim.model_validate(prepared["aim"]) if "aim" in prepared else None
+
+        def threaten(batch: EpisodeBatch, victim: Player, places: np.ndarray) -> Threatened:
+            levels = np.tile(aim.levels, (len(places), 1)) if aim else threat.budget
+            draws = [aim.draws] * len(places) if aim else None
+            given = (batch, threat.attack, levels, schedule(places), victim)
+            return Threatened(*given, draws=draws, context=context, outer=outer)
+
+        return threaten
+
+    def _schedule(self, condition: Condition, block: range) -> Callable[[np.ndarray], Schedule]:
+        """Return what gives the threat's schedule for some places in the block."""
+        assert condition.threat is not None
+        clean, temporal = Condition(defense=condition.defense), condition.threat.temporal
 
         @cache
         def lengths() -> np.ndarray:
@@ -83,28 +112,38 @@ class Playing(Measurements):
         def clean_stakes() -> list[np.ndarray]:
             return [np.array(episode, np.float32) for episode in self._stakes(clean, block)]
 
-        def outer(build: Callable[[], Hooks]) -> Hooks:
-            if trainee or condition.runs_own_code:
-                return trainee or build()
-            setting = (condition.model_copy(update={"threat": None}), block)
-            return self._openings.recalling(build(), threat, setting, controller)
+        Schedule(temporal, lengths, clean_stakes).prepare()
+        return lambda places: Schedule(
+            temporal, lambda: lengths()[places], lambda: [clean_stakes()[x] for x in places]
+        )
 
-        Schedule(threat.temporal, lengths, clean_stakes).prepare()
-        prepared = self.prepare(condition) if trainee is None else {}
-        if trainee and threat.attack.earlier:
-            prepared = {"deviations": list(self.deviations())}
-        context = self.context(condition, prepared)
+    def scout(
+        self, condition: Condition, block: range, prepared: Prepared, undisturbed: Try
+    ) -> Scout:
+        """For a search among the variants of this condition's threat, on episodes of its own."""
+        threat, context = condition.threat, self.context(condition, prepared)
+        assert threat is not None and threat.goal is not None
+        usual = self._schedule(condition, block)
 
-        def threaten(batch: EpisodeBatch, victim: Player, places: np.ndarray) -> Threatened:
-            schedule = Schedule(
-                threat.temporal,
-                lambda: lengths()[places],
-                lambda: [clean_stakes()[place] for place in places],
+        def threaten(
+            batch: EpisodeBatch,
+            victim: Player,
+            tries: Sequence[Try],
+            lengths: Callable[[], np.ndarray],
+        ) -> Threatened:
+            levels = np.array([attempt.levels for attempt in tries])
+            clean = usual(np.arange(len(tries)))
+            # Once played, the scout's own first episodes stand in for clean ones.
+            schedule = replace(
+                clean, lengths=lambda: lengths() if len(lengths()) else clean.lengths()
             )
-            given = (batch, threat.attack, threat.budget, schedule, victim)
-            return Threatened(*given, context=context, outer=outer)
+            draws = [attempt.draws for attempt in tries]
+            return Threatened(
+                batch, threat.attack, levels, schedule, victim, draws=draws, context=context
+            )
 
-        return threaten
+        controller, environment = self.controller(condition.defense), self.loaded.environment
+        return Scout(environment, controller, self.seeds(block), threat.goal, threaten, undisturbed)
 
     def require_runnable(self, condition: Condition) -> None:
         """Raise whatever can be found wrong with it before an episode runs."""
@@ -148,16 +187,32 @@ class Playing(Measurements):
         return condition.threat.attack.fit(context, lab)
 
     def prepare(self, condition: Condition) -> Prepared:
-        if condition.threat and condition not in self.prepared:
+        if (threat := condition.threat) and condition not in self.prepared:
             context, lab = self.context(condition, {}), RunnerLab(self, condition)
-            self.prepared[condition] = condition.threat.attack.prepare(context, lab)
+            prepared = dict(threat.attack.prepare(context, lab))
+            if threat.is_aimed:
+                prepared["aim"] = lab.once("aiming", lambda: self._aim(condition, prepared))
+            self.prepared[condition] = prepared
         return self.prepared.get(condition, {})
+
+    def _aim(self, condition: Condition, prepared: Prepared) -> dict[str, Any]:
+        assert condition.threat is not None
+        scouting = partial(self.scout, condition, aiming.SEARCHED, prepared)
+        context = self.context(condition, prepared)
+        return aiming.search(condition.threat, context, scouting, self.sampling.seed).model_dump()
 
     def audit(self, condition: Condition) -> str | None:
         """The threat's own sign of having been weak, if it finds one."""
-        assert condition.threat is not None
-        context = self.context(condition, self.prepare(condition))
-        return condition.threat.attack.audit(context, RunnerLab(self, condition))
+        threat, prepared = condition.threat, self.prepare(condition)
+        assert threat is not None
+        context, lab = self.context(condition, prepared), RunnerLab(self, condition)
+
+        def against_random_draws() -> list[str | None]:
+            scouting = partial(self.scout, condition, aiming.AUDITED, prepared)
+            return [aiming.weakness(threat, context, scouting, Aim.model_validate(prepared["aim"]))]
+
+        sign = lab.once("the aim's audit", against_random_draws)[0] if threat.is_aimed else None
+        return sign or threat.attack.audit(context, lab)
 
     def why_untrained(self, condition: Condition) -> str | None:
         assert condition.threat is not None

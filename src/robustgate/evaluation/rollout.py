@@ -159,6 +159,13 @@ def roll_out(
     return [records[place] for place in range(len(seeds))]
 
 
+def advance(world: Threatened, player: Player) -> None:
+    """Play one step of the same loop, for a search that goes back to saved states."""
+    controller = player.controller
+    decision = player.select_action(world.observe(controller.reads(player.memory)))
+    player.keep(world.step(controller.for_environment(Transfer(decision).result()))[1])
+
+
 class Transfer:
     """A decision on its way to the host. Waiting for it does not wait for work queued later."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Annotated, ClassVar, Protocol, Self, TypeVar
 
 from pydantic import JsonValue
 
-from robustgate.config.base import KeyFault, Named, without_percent
+from robustgate.config.base import KeyFault, Named, one_of, without_percent
 from robustgate.core.registry import Registry
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from robustgate.threats.goal import Goal
 
 SIZE, SHARE = "a size", "a share up to 1"
+AIM_EPISODES, MOST_AIM_EPISODES = 16, 550
+"""Those on which a search for the worst draws plays, and about how many it plays in all."""
 PIXELS, STEPS = "in whole pixels", "in whole steps"
 
 Prepared = Mapping[str, JsonValue]
@@ -54,6 +56,10 @@ class Draw:
     low: float
     high: float
     size: int | None = None
+    wraps: bool = False
+    """Whether its two ends meet, as those of an angle do."""
+    reach: tuple[float, float] | None = None
+    """The range that a search covers, where that is wider."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +162,8 @@ class Hooks:
 
     waits: bool = False
     """Whether it begins at a step of its own choice, and not at the first that is scheduled."""
+    timing: Callable[[], tuple[np.ndarray, float]] | None = None
+    """Of one that does nothing before one moment: each episode's step, and a step's seconds."""
     blind: Tensor | None = None
     """Of the last observations, those that the attack had no gradient for."""
 
@@ -179,6 +187,8 @@ class Threat(Named):
     PHRASE: ClassVar[str] = "under {name} at {amount}"
     """How a report's sentence begins."""
     IF_UNCHANGED: ClassVar[str] = "changed nothing. Its severity may round to nothing."
+    DRAWN: ClassVar[Mapping[str, str | None]] = {}
+    """What a sentence calls each of its draws, with the key that fixes it."""
     has_objective: ClassVar[bool] = False
     is_corruption: ClassVar[bool] = False
     is_fault: ClassVar[bool] = False
@@ -216,7 +226,7 @@ class Threat(Named):
         """Return the nearest level that it can take, or else the level to so many digits."""
         return float(round(level) if self.has_whole_severity else f"{level:.{digits}g}")
 
-    def aim(self, objective: str) -> str | None:
+    def objective_under(self, objective: str) -> str | None:
         """Return what it maximises under a requirement with this `objective`."""
         return objective if self.has_objective else None
 
@@ -227,9 +237,23 @@ class Threat(Named):
         """
         return sorted({0, *counts}) if self.adapts else [0]
 
+    @property
+    def is_aimed(self) -> bool:
+        """Whether its draws are searched for the worst."""
+        return False
+
+    @property
+    def has_aimed_part(self) -> bool:
+        return self.is_aimed or any(part.is_aimed for part, _ in self.earlier)
+
+    @property
+    def has_goal(self) -> bool:
+        """Whether it trains or searches to lower the score that a check judges."""
+        return self.is_trained or self.has_aimed_part
+
     def goals_among(self, goals: Sequence[Goal]) -> Sequence[Goal]:
-        """Return the goals that each need episodes of their own. Only training tells them apart."""
-        return goals if self.is_trained else goals[:1]
+        """Return the goals that each need episodes of their own."""
+        return goals if self.has_goal else goals[:1]
 
     def training_steps(self, has_pixels: bool) -> int:
         """Return the steps that it trains for, at one budget and for one goal."""
@@ -264,6 +288,14 @@ class Threat(Named):
     def draws(self, context: Context) -> Mapping[str, Draw | None]:
         """Declare what it draws for each episode. None stands for a draw that a key has fixed."""
         return {}
+
+    def searched_draws(self, context: Context) -> dict[str, Draw]:
+        """Return the draws that can vary, each with the range that a search covers."""
+        return {
+            name: replace(draw, low=draw.reach[0], high=draw.reach[1]) if draw.reach else draw
+            for name, draw in self.draws(context).items()
+            if draw and draw.low != draw.high
+        }
 
     def drawn(self, context: Context, noise: Noise) -> Mapping[str, np.ndarray]:
         """Return each declared draw, with a row for each episode. No severity changes them."""
@@ -324,6 +356,29 @@ class Threat(Named):
     def audit(self, context: Context, lab: Lab) -> str | None:
         """Its evidence, from trials of its own, that it was strong: a sign of weakness, if any."""
         return None
+
+
+class Aimable(Threat):
+    """A fault or a corruption, whose draws `aim: worst` searches."""
+
+    aim: Annotated[str, one_of("aim", ("worst",))] | None = None
+
+    @property
+    def is_aimed(self) -> bool:
+        return self.aim == "worst"
+
+    @property
+    def applicable(self) -> tuple[str, ...]:
+        """Stored results are matched by their settings, which name no `aim` unless it has one."""
+        is_named = self.aim or "aim" in self.model_fields_set
+        return tuple(key for key in super().applicable if key != "aim" or is_named)
+
+    @property
+    def nothing_to_aim(self) -> str:
+        return (
+            f"{self.short_name} draws nothing for an episode as it is given, so there is nothing "
+            "to aim. Remove `aim`, or the keys that fix what it would draw."
+        )
 
 
 THREATS = Registry[type[Threat]]("attack")

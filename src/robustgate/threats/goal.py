@@ -49,6 +49,31 @@ class Goal(Spec):
             return float(is_success(success, stats))
         return stats.total_reward if self.is_return else float(own_metric(self.metric, [stats])[0])
 
+    def has_failed(self, stats: EpisodeStats, success: SuccessRule) -> bool:
+        return self.is_rate and not self.score(stats, success)
+
+    def gauge(self, ending_signal: tuple[str, float] | None) -> tuple[str, int] | None:
+        """Return a signal whose peak tells how near a violation came, and the sign of that peak."""
+        if (rule := self.violation) is None or rule.info or rule.reward_below is not None:
+            return None
+        if rule.signal is None:
+            return (ending_signal[0], 1) if ending_signal else None
+        sides = {"max": rule.above, "min": rule.below}
+        limited = [over for over, limit in sides.items() if limit is not None]
+        if len(limited) > 1 or rule.over not in (None, *limited):
+            return None
+        return rule.signal, 1 if rule.below is None else -1
+
+    def slack(self, stats: EpisodeStats) -> float:
+        """Return a number that falls as a whole episode nears a failure."""
+        if (rule := self.violation) and rule.signal in stats.signals:
+            highest, lowest = (stats.summary(rule.signal, rule.over or x) for x in ("max", "min"))
+            gaps = [] if rule.above is None else [rule.above - highest]
+            return min(gaps + ([] if rule.below is None else [lowest - rule.below]))
+        if rule and rule.reward_below is not None:
+            return stats.lowest_reward
+        return stats.total_reward if self.is_rate else self.score(stats, SuccessRule())
+
     def so_far(self, stats: EpisodeStats, success: SuccessRule, before: float) -> float:
         """Of an episode under way, which a team's metric may not be able to score yet."""
         with suppress(GateError):

@@ -119,11 +119,21 @@ class ThreatModel(Spec):
     temporal: Temporal
     budget: float
     goal: Goal | None = None
-    """What it trains to lower. A threat that does not train has none."""
+    """What it trains or searches to lower, if it does either."""
 
     def pursuing(self, goal: Goal) -> Self:
         """Any other threat stays as it is, so that checks with different goals share episodes."""
-        return self.model_copy(update={"goal": goal}) if self.attack.is_trained else self
+        return self.model_copy(update={"goal": goal}) if self.attack.has_goal else self
+
+    @property
+    def is_aimed(self) -> bool:
+        """Without a goal, as in a control experiment, an aimed fault is drawn as usual."""
+        return self.goal is not None and self.attack.has_aimed_part
+
+    @property
+    def parts(self) -> list[tuple[Threat, float]]:
+        """Return the threats under `after`, and then the outer one, each with its level."""
+        return [*self.attack.earlier, (self.attack, self.budget)]
 
     def of_equal_cost(self) -> Self | None:
         """Return what takes as long at each step and needs no training, or None if it is free."""

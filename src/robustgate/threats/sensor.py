@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from robustgate.threats.base import SHARE, STEPS, Context, Draw, Hooks
+from robustgate.threats.base import SHARE, STEPS, Aimable, Context, Draw, Hooks
 from robustgate.threats.observed import ObservationThreat, ScaledThreat
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Corrupting(Hooks):
         return self._sensors.snapped(perturbed).where(self._free, timestep.clean)
 
 
-class Corruption(ObservationThreat):
+class Corruption(Aimable, ObservationThreat):
     IF_UNCHANGED: ClassVar[str] = (
         "changed no observation. Its severity may round to nothing (pixels move in steps of "
         "1/255), or `mask` and `scale` may leave no feature free."
@@ -68,7 +68,7 @@ class Corruption(ObservationThreat):
         )
 
 
-class _Offset(ScaledThreat):
+class _Offset(Aimable, ScaledThreat):
     IF_UNCHANGED: ClassVar[str] = Corruption.IF_UNCHANGED
     is_corruption: ClassVar[bool] = True
 

@@ -22,7 +22,7 @@ from robustgate.policy.controller import Controller, Memory, Timestep
 from robustgate.policy.player import Player, Turn
 from robustgate.policy.protocol import Decision
 from robustgate.policy.trees import take_rows
-from robustgate.threats.base import Context, Hooks, Threat
+from robustgate.threats.base import Aimable, Context, Hooks, Threat
 from robustgate.threats.schedules import Schedule, Temporal
 
 _NEGLIGIBLE, _MAGNIFIED, _FEWEST_NOISY_ROWS = 1e-4, 100.0, 64
@@ -44,6 +44,15 @@ class _Stage:
 
     def uses(self, *names: str) -> bool:
         return any(getattr(type(self.hooks), name) is not getattr(Hooks, name) for name in names)
+
+
+@dataclass(frozen=True)
+class Blow:
+    """Parts of a threat that strike at one moment of each episode."""
+
+    stages: Sequence[_Stage]
+    onsets: np.ndarray
+    step_seconds: float
 
 
 @dataclass
@@ -76,6 +85,7 @@ class Threatened:
     ) -> None:
         """`levels` has a budget or severity for each episode, and 0 leaves that episode clean.
 
+        With a row for each episode, it also has those of the parts under `after`, which come first.
         `draws` replaces what would be drawn for each episode. `context` has what an attacker knows
         of its victim. `outer` may wrap or replace the hooks of the threat itself.
         """
@@ -90,27 +100,62 @@ class Threatened:
         self.draws: list[Draws] = [{} for _ in seeds]
         context = context or Context(0, None, controller)
         context = replace(context, environment=environment, timetable=schedule.timetable)
-        levels = np.broadcast_to(np.asarray(levels, float), len(seeds))
-        parts = [(part, level, levels > 0) for part, level in threat.earlier]
-        parts += [(threat, level, levels == level) for level in np.unique(levels[levels > 0])]
+        self._parts, self._context = [*(part for part, _ in threat.earlier), threat], context
+        table = np.asarray(levels, float)
+        if table.ndim < 2:
+            own = np.broadcast_to(table, len(seeds))
+            table = np.column_stack([*(level * (own > 0) for _, level in threat.earlier), own])
         self._shared: list[object] = [controller, context.controller, controller.sensors]
-        stages = []
-        for index, (part, level, episodes) in enumerate(parts):
-            own = self._with_draws(part, replace(context, budget=float(level)), episodes, draws)
-
-            def build(part: Threat = part, own: Context = own) -> Hooks:
-                return part.reset(own, self._noise)
-
-            hooks = build() if index < self._outer else outer(build)
-            stages.append(_Stage(hooks, min(index, self._outer), episodes))
-            self._shared.append(own)
+        stages = self._stages(table, draws, outer)
         shape = (self._outer + 1, len(seeds))
         # On the victim's device, so that counting reads nothing back.
         counts = torch.zeros(*shape, 3, dtype=torch.int64, device=controller.device)
         twin = _CleanTwin(controller) if victim else None
-        self._now = _Progress(stages, twin, counts, np.full(shape, np.inf))
-        self._acts = any(stage.uses("action", "physics") for stage in stages)
-        self._remembers = any(stage.uses("remember") for stage in stages)
+        self._now = _Progress([], twin, counts, np.full(shape, np.inf))
+        self._acts = self._remembers = False
+        self._begin(stages)
+
+    def _stages(
+        self,
+        levels: np.ndarray,
+        draws: Sequence[Mapping[str, Any]] | None,
+        outer: Callable[[Callable[[], Hooks]], Hooks] = lambda build: build(),
+    ) -> list[_Stage]:
+        stages = []
+        for index, (part, column) in enumerate(zip(self._parts, levels.T, strict=True)):
+            for level in np.unique(column[column > 0]).tolist():
+                context = replace(self._context, budget=level)
+                own = self._with_draws(part, context, column == level, draws)
+
+                def build(part: Threat = part, own: Context = own) -> Hooks:
+                    return part.reset(own, self._noise)
+
+                hooks = build() if index < self._outer else outer(build)
+                stages.append(_Stage(hooks, index, column == level))
+                self._shared.append(own)
+        return stages
+
+    def _begin(self, stages: Sequence[_Stage]) -> None:
+        self._now.stages = sorted([*self._now.stages, *stages], key=lambda stage: stage.part)
+        self._acts |= any(stage.uses("action", "physics") for stage in stages)
+        self._remembers |= any(stage.uses("remember") for stage in stages)
+
+    def blow(self, levels: np.ndarray, draws: Sequence[Mapping[str, Any]]) -> Blow | None:
+        """Prepare parts that have had the level 0, for `add` to bring in later.
+
+        Return None unless each of them does nothing before one moment.
+        """
+        stages, onsets, seconds = self._stages(levels, draws), np.full(len(levels), np.inf), 0.0
+        for stage in stages:
+            if stage.hooks.timing is None:
+                return None
+            steps, seconds = stage.hooks.timing()
+            onsets = np.minimum(onsets, np.where(stage.episodes, steps, np.inf))
+        return Blow(stages, onsets.astype(int), seconds) if np.isfinite(onsets).all() else None
+
+    def add(self, blow: Blow) -> None:
+        """It must come before any of the blow's onsets."""
+        self._begin(blow.stages)
 
     def _with_draws(
         self,
@@ -289,12 +334,15 @@ def require_applicable(threat: Threat, context: Context) -> None:
     noise = Noise.from_seeds([0], context.controller.device)
     for part, budget in [*threat.earlier, (threat, context.budget)]:
         part.reset(replace(context, budget=budget), noise)
+        if isinstance(part, Aimable) and part.is_aimed and not part.searched_draws(context):
+            raise GateError(part.nothing_to_aim)
 
 
 def require_no_victim(threat: Threat, temporal: Temporal) -> None:
     """Refuse a threat that cannot act without a victim."""
     needs = {
         f"the attack {threat.short_name}": threat.adapts,
+        "`aim: worst`": threat.has_aimed_part,
         "`temporal: strategic`": temporal.name == "strategic",
         "`scale: std`": getattr(threat, "scale", None) == "std",
     }

@@ -199,7 +199,9 @@ class Space:
             for span in filter(None, [envelope.budget])
             for attack in envelope.attacks
             for norm in [{"norm": name} for name in envelope.norms] or [{}]
-            for objective in dict.fromkeys(map(attack.aim, envelope.objectives or objectives))
+            for objective in dict.fromkeys(
+                map(attack.objective_under, envelope.objectives or objectives)
+            )
         ]
         return cls(tuple(corruptions), tuple(attacks), envelope.combine, envelope.temporal)
 

@@ -108,7 +108,7 @@ class Screen(Requirement):
 
     @property
     def aim(self) -> str | None:
-        return self.attack.aim(self.objective)
+        return self.attack.objective_under(self.objective)
 
     def id_parts(self) -> list[str]:
         protocol = None if self.protocol == "basic" else self.protocol

@@ -113,7 +113,7 @@ class Commands:
         self._schedules = np.full((len(schedules), max(map(len, schedules)), 4), np.inf)
         for padded, schedule in zip(self._schedules, schedules, strict=True):
             padded[: len(schedule)] = schedule
-        self.asked, self.given = np.zeros((2, len(schedules), 3))
+        self._before, self.asked, self.given = np.zeros((3, len(schedules), 3))
         """What the task asks for now, and what the policy is told after any ramp."""
 
     def _at(self, decision: int) -> np.ndarray:
@@ -121,12 +121,26 @@ class Commands:
         return self._schedules[np.arange(len(have_come)), have_come.sum(1) - 1, 1:]
 
     def move_on_to(self, decision: int) -> None:
-        self.asked = self._at(decision)
-        if self._ramp is None:
-            self.given = self.asked
-        else:
+        self._before = self.given
+        self._settle(decision)
+
+    def _settle(self, decision: int) -> None:
+        self.asked = self.given = self._at(decision)
+        if self._ramp is not None:
             most = self._ramp * self._control_dt
-            self.given = self.given + (self.asked - self.given).clip(-most, most)
+            self.given = self._before + (self.asked - self._before).clip(-most, most)
+
+    def schedule(self, episode: int) -> np.ndarray:
+        return self._schedules[episode][np.isfinite(self._schedules[episode, :, 0])]
+
+    def replace(self, episode: int, schedule: np.ndarray, decision: int) -> None:
+        missing = max(len(schedule) - self._schedules.shape[1], 0)
+        self._schedules = np.pad(
+            self._schedules, [(0, 0), (0, missing), (0, 0)], constant_values=np.inf
+        )
+        self._schedules[episode] = np.inf
+        self._schedules[episode, : len(schedule)] = schedule
+        self._settle(decision)
 
     def path(self, episode: int, decisions: int, heading: float) -> np.ndarray:
         """Return where a robot that obeyed exactly would be after each decision, from its start."""

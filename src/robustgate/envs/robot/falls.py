@@ -57,7 +57,7 @@ class Stance:
         is_hinged &= model.jnt_bodyid != rig.base
         self.raised_joints = np.flatnonzero(is_hinged & (pose.xanchor[:, 2] > self._ankles))
         """Knees, hips and the like, which sink into the ground if no geom there collides."""
-        self.allowance = rig.reference and Allowance(self, rig.reference)
+        self.allowance = Allowance(self, rig.reference) if rig.reference else None
         tilt = np.degrees(np.arccos(np.clip(rig.frame_at(rig.start)[2] @ rig.upright[:, 2], -1, 1)))
         if tilt > rule.tilt and not rig.reference:
             raise GateError(

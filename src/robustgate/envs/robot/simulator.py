@@ -240,6 +240,12 @@ class RobotEpisodes(Episodes):
         walk = partial(self._walk, row)
         return Physics(model, self._datas[row], rig.base, rig.control_dt, delay, walk)
 
+    def schedule(self, row: int) -> np.ndarray | None:
+        return None if self._tracking else self._commands.schedule(row)
+
+    def command(self, row: int, schedule: np.ndarray) -> None:
+        self._commands.replace(row, schedule, self._decision)
+
     def _walk(self, row: int) -> Walk:
         rig, data, steps = self._rig, self._datas[row], self._robot.steps
         if rig.ground.floor is None:

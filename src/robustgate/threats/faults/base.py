@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 import numpy as np
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
-from robustgate.config.base import parse_number, without_percent
+from robustgate.config.base import KeyFault, parse_number, without_percent
 from robustgate.core.errors import GateError
 from robustgate.envs.model_fields import ModelFields
 from robustgate.envs.physics import Misfit, Physics
-from robustgate.threats.base import Context, Draw, Hooks, Threat
+from robustgate.threats.base import Aimable, Context, Draw, Hooks, Threat
 from robustgate.threats.members import After
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _FORCES, _STATE = ("xfrc_applied", "qfrc_applied"), ("qpos", "qvel", "act")
 _AXES = {"x": 0.0, "+x": 0.0, "y": 90.0, "+y": 90.0, "-x": 180.0, "-y": 270.0}
 
 
-class Fault(Threat):
+class Fault(Aimable):
     is_fault: ClassVar[bool] = True
 
     after: After = ()
@@ -34,6 +34,13 @@ class Fault(Threat):
     @property
     def earlier(self) -> list[tuple[Threat, float]]:
         return [(each.threat, each.severity) for each in self.after]
+
+    @model_validator(mode="after")
+    def _has_something_to_aim(self) -> Self:
+        """Only the draws of a sensor's corruption depend on the victim."""
+        if self.is_aimed and not self.searched_draws(None):  # type: ignore[arg-type]
+            raise KeyFault("aim", self.nothing_to_aim)
+        return self
 
     def refusal(self, context: Context, why: str) -> GateError:
         where = context.environment.spec.id if context.environment else "a log"
@@ -66,7 +73,7 @@ Direction = Annotated[float | str | None, BeforeValidator(_degrees)]
 
 
 def direction_draw(given: float | str | None) -> Draw:
-    return Draw(0, 360) if given is None else Draw(float(given), float(given))
+    return Draw(0, 360, wraps=True) if given is None else Draw(float(given), float(given))
 
 
 def directions(given: float | str | None, headings: np.ndarray, drawn: np.ndarray) -> np.ndarray:

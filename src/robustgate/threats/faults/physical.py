@@ -65,6 +65,7 @@ class Slope(PhysicalFault):
     """Tilts gravity, which is the same as tilting the ground."""
 
     PHRASE: ClassVar[str] = "on a slope of {amount}"
+    DRAWN: ClassVar[Mapping[str, str | None]] = {"direction": "direction"}
     UNIT: ClassVar[str] = "in degrees, up to 90"
     unit_name: ClassVar[str] = "degrees"
 

@@ -26,6 +26,7 @@ _SECONDS_TO_FALL, _SHARE_TO_FALL = 1.0, 0.1  # the shorter of them must follow a
 
 class Push(PhysicalFault):
     PHRASE: ClassVar[str] = "shoved at {amount}"
+    DRAWN: ClassVar[Mapping[str, str | None]] = {"moment": "at", "direction": "direction"}
     UNIT: ClassVar[str] = "in m/s"
     unit_name: ClassVar[str] = "m/s"
     IF_UNCHANGED: ClassVar[str] = (
@@ -37,7 +38,7 @@ class Push(PhysicalFault):
     body: StrictStr | None = None
 
     def draws(self, context: Context) -> Mapping[str, Draw | None]:
-        moment = Draw(_EARLIEST, _LATEST) if self.at is None else None
+        moment = Draw(_EARLIEST, _LATEST, reach=(0, 1)) if self.at is None else None
         return {"moment": moment, "direction": direction_draw(self.direction)}
 
     def fitted(self, sample: Physics, context: Context, noise: Noise) -> Hooks:
@@ -65,6 +66,9 @@ class _Pushing(Hooks):
         self._context, self._body, self._vectors = context, body, vectors
         self._step_seconds, self._at, self._moments = step_seconds, at, moments
         self._is_done = np.zeros(len(vectors), bool)
+
+    def timing(self) -> tuple[np.ndarray, float]:
+        return self._steps[0].astype(int), self._step_seconds
 
     @cached_property
     def _steps(self) -> tuple[np.ndarray, np.ndarray]:

@@ -39,6 +39,7 @@ class _Filming(Hooks):
 
 class CameraShift(_SceneFault):
     PHRASE: ClassVar[str] = "with its camera turned by {amount}"
+    DRAWN: ClassVar[Mapping[str, str | None]] = {"direction": None}
     UNIT: ClassVar[str] = "in degrees, up to 180"
     unit_name: ClassVar[str] = "degrees"
 
@@ -47,7 +48,7 @@ class CameraShift(_SceneFault):
             raise KeyFault(key, f"the severity of {self.name} is {self.UNIT}, not {budget:g}")
 
     def draws(self, context: Context) -> Mapping[str, Draw]:
-        return {"direction": Draw(0, 360)}
+        return {"direction": Draw(0, 360, wraps=True)}
 
     def fitted(self, lens: Lens, severity: float, draw: float) -> Lens:
         towards = 2 * math.pi * (draw / 360)
@@ -56,6 +57,7 @@ class CameraShift(_SceneFault):
 
 class Lighting(_SceneFault):
     PHRASE: ClassVar[str] = "with the lights {amount} brighter or dimmer"
+    DRAWN: ClassVar[Mapping[str, str | None]] = {"sign": None}
     UNIT: ClassVar[str] = SHARE
 
     def draws(self, context: Context) -> Mapping[str, Draw]:

@@ -28,6 +28,7 @@ _TO_SPARE = 1.25
 
 
 class Terrain(PhysicalFault):
+    DRAWN: ClassVar[Mapping[str, str | None]] = {"place": None, "heading": None}
     UNIT: ClassVar[str] = "in m, up to 1"
     unit_name: ClassVar[str] = "m"
 
@@ -94,7 +95,7 @@ class Rough(Terrain):
     PHRASE: ClassVar[str] = "on bumps of up to {amount}, where stalling counts as a fall"
 
     def draws(self, context: Context) -> Mapping[str, Draw]:
-        return {"place": Draw(-1.5, 1.5, size=2), "heading": Draw(0, 360)}
+        return {"place": Draw(-1.5, 1.5, size=2), "heading": Draw(0, 360, wraps=True)}
 
     def course(self, walk: Walk, severity: float, drawn: Mapping[str, np.ndarray]) -> Course:
         from robustgate.envs.robot.terrain import Bumps

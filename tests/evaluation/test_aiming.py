@@ -1,0 +1,130 @@
+"""`aim: worst`, on a task whose weak spot is known, and on robots."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+from robustgate import Gate, GateError, RequirementNotMet
+from robustgate.evaluation import aiming
+from robustgate.evaluation.records import Condition
+from robustgate.evaluation.scouting import Try
+from robustgate.threats.goal import Goal
+from robustgate.threats.model import ThreatModel
+from tests.inside import runner_of
+from tests.robots import published, stool, victim
+
+AIMED = {"name": "push", "aim": "worst"}
+FALLS = {"violation": "terminated"}
+
+
+class Spot(gymnasium.Env):
+    """One step, which says how near the action came to (0.3, 0.4)."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (1,))
+    action_space = gymnasium.spaces.Box(-2, 2, (2,))
+
+    def __init__(self, has_slope=True):
+        self.has_slope = has_slope
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.uniform(-1, 1, 1).astype(np.float32), {}
+
+    def step(self, action):
+        gap = float(np.hypot(*(action - [0.3, 0.4])))
+        info = {"gap": gap if self.has_slope else 1.0}
+        return np.zeros(1, np.float32), 1.0, False, True, info
+
+
+class Idle(torch.nn.Module):
+    def forward(self, observation):
+        return observation.repeat(1, 2) * 1e-4
+
+
+@pytest.fixture(autouse=True)
+def _offset(monkeypatch):
+    from robustgate.threats.base import THREATS, Draw, Hooks
+    from robustgate.threats.faults.base import Fault
+
+    class Shifting(Hooks):
+        def __init__(self, shifts):
+            self.shifts = shifts
+
+        def action(self, timestep, actions):
+            return actions + self.shifts[timestep.episodes]
+
+    class Offset(Fault):
+        def draws(self, context):
+            return {"angle": Draw(0, 2 * np.pi, wraps=True)}
+
+        def reset(self, context, noise):
+            angles = self.drawn(context, noise)["angle"]
+            return Shifting(context.budget * np.column_stack([np.cos(angles), np.sin(angles)]))
+
+    monkeypatch.setitem(THREATS, "offset", Offset)
+
+
+def near_misses(aim, limit, **kwargs):
+    env = {"id": f"{__name__}:Spot", "kwargs": kwargs}
+    gate = Gate({"format": "python", "factory": f"{__name__}:Idle", "env": env})
+    fault, rule = {"name": "offset", **aim}, {"signal": "gap", "below": limit}
+    return gate.violation_rate(violation=rule, fault=fault, severity=1, reason="it is a toy")
+
+
+def test_a_failure_that_needs_half_the_severity_is_found():
+    """At the full severity every offset is 0.5 or more from the spot, so random draws pass."""
+    near_misses({}, 0.05).require(max=0.1)
+    with pytest.raises(RequirementNotMet, match="worst draws that a search found"):
+        near_misses({"aim": "worst"}, 0.05).require(max=0.1)
+    found = near_misses({"aim": "worst"}, 0.05).measure().details["aim"]
+    assert found["severities"] == {"offset": 0.5}
+    assert found["draws"]["offset.angle"] == pytest.approx(np.arctan2(4, 3), abs=0.1)
+
+
+def test_a_victim_with_no_weak_spot_passes_and_one_with_no_slope_does_not():
+    near_misses({"aim": "worst"}, -1).require(max=0.1)
+    with pytest.raises(RequirementNotMet, match=r"unreliable.*nothing steered it"):
+        near_misses({"aim": "worst"}, -1, has_slope=False).require(max=0.1)
+
+
+def test_an_aim_that_does_no_more_harm_than_random_draws_gives_no_pass(monkeypatch):
+    search = aiming.search
+    away = {"levels": [1.0], "draws": {"offset.angle": np.arctan2(-4, -3)}}
+    monkeypatch.setattr(aiming, "search", lambda *given: search(*given).model_copy(update=away))
+    with pytest.raises(RequirementNotMet, match="no more harm than random draws"):
+        near_misses({"aim": "worst"}, -2).require(max=0.1)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"name": "payload"}, {"name": "push", "at": 1, "direction": 0}, {"name": "gaussian_noise"}],
+)
+def test_a_fault_that_draws_nothing_cannot_be_aimed(tmp_path, fault):
+    gate = Gate(victim(stool(tmp_path)), episodes=2)
+    with pytest.raises(GateError, match="nothing to aim"):
+        gate.violation_rate(**FALLS, fault=fault | {"aim": "worst"}, severity=1).measure()
+
+
+def test_a_try_from_a_saved_state_is_the_episode_that_is_played_from_its_start(tmp_path):
+    runner = runner_of(Gate(victim(stool(tmp_path, seconds=1)), episodes=2))
+    attack = AIMED | {"after": {"latency": 30, "payload": 1}}
+    keys = {"objective": None, "temporal": "full", "budget": 1, "goal": Goal(**FALLS)}
+    condition = Condition(threat=ThreatModel(attack=attack, **keys))
+    tries = [Try([30, 1, 1], {"push.moment": x, "push.direction": 40}) for x in (0.7, 0.5)]
+    with runner.scout(condition, range(2), {}, Try([30, 1, 0])) as scout:
+        scout.play(tries[::-1], 0.1)
+        before, branched = scout.steps, scout.play(tries, 9)
+        assert scout.steps - before < 70
+    with runner.scout(condition, range(2), {}, Try([30, 1, 0])) as scout:
+        scout._saved.clear()
+        whole = scout.play(tries, 9)
+    assert branched == whole and branched[0] != branched[1]
+
+
+@pytest.mark.slow
+def test_an_aimed_push_fells_a_published_humanoid_that_random_ones_do_not(external):
+    gate = Gate(published("g1", external), episodes=8)
+    rates = [gate.violation_rate(**FALLS, fault=x, severity=1.4).measure() for x in ("push", AIMED)]
+    assert rates[0].value <= 0.125 and rates[1].value >= 0.75
+    assert "random moment and direction" in rates[0].sentence
