@@ -43,8 +43,8 @@ def seen(runner, fault=None, severity=0, block=range(2), temporal="full"):
 def test_each_fault_acts_and_stays_in_its_episode(env, inputs, outputs, body):
     runner = runner_in(env, inputs, outputs)
     clean = seen(runner)
-    loads = [{"name": "push", "body": body}, {"name": "payload", "body": body and "obj"}]
-    for fault in [*loads, "friction", "slope", "weak_motors"]:
+    loads = [{"name": name, "body": body and "obj"} for name in ("payload", "force")]
+    for fault in [{"name": "push", "body": body}, *loads, "friction", "slope", "weak_motors"]:
         assert (seen(runner, fault, 0.9) != clean).any(axis=(0, 2)).all(), fault
     assert (seen(runner, "latency", 30) != clean).any()
     assert (seen(runner, "latency", 0.1) == clean).all()

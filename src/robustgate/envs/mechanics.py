@@ -61,6 +61,11 @@ class Mechanics:
         pushes = zip(self._with(speeds), directions, strict=True)
         return np.array([push(physics, body, way, speed) for (physics, speed), way in pushes], bool)
 
+    def add_force(self, body: int, newtons: np.ndarray) -> None:
+        """Add a vector in the world's frame for each episode, at the body's centre of mass."""
+        for physics, force in zip(self, newtons, strict=True):
+            physics.data.xfrc_applied[body, :3] += force
+
     def add_mass(self, body: int, kilograms: Any) -> None:
         for physics, mass in self._with(kilograms):
             add_mass(physics.model, body, mass)

@@ -40,7 +40,7 @@ _FAMILIES = {
     "sensor noise": ("noise", "gaussian_noise"),
     "biased, lost or frozen sensor readings": ("bias", "dropout", "frozen"),
     "lag": ("delay", "latency"),
-    "pushes": ("push",),
+    "pushes": ("push", "force"),
     "loads": ("payload",),
     "slippery or sloping ground": ("friction", "slope"),
     "weak, noisy or stuck motors": ("weak_motors", "action_noise", "stuck_action"),
