@@ -22,7 +22,7 @@ class Session:
     def note_foreign_code(self):
         pass
 
-    def judge(self, case, lent):
+    def judge(self, case, lent, **_):
         return replace(blank_result(self.thresholds.name, case), verdict="pass")
 
 sys.modules["robustgate.api.session"] = SimpleNamespace(Session=Session)

@@ -80,7 +80,7 @@ def test_pytests_junit_may_be_told_to_share_our_name(project):
     assert project.run().status == 0
 
 
-@pytest.mark.parametrize(("size", "left"), [(20_000, 4), (1000, 3), (0, 0)])
+@pytest.mark.parametrize(("size", "left"), [(20_000, 5), (1000, 4), (0, 1)])
 def test_a_disk_that_fills(tmp_path, size, left):
     write_reports(GREEN, tmp_path)
     long = Run((replace(GREEN.results[0], details={"bulk": "a b " * 10_000}),))

@@ -224,7 +224,9 @@ class Gate:
     def _judge(self, case: Case) -> Result:
         with self._working():
             # A requirement of the thresholds is about the checkpoint, whatever a test has done.
-            result = self._session.judge(case, None if case.source else self._lent)
+            lent, is_reported = None if case.source else self._lent, self._record is not None
+            is_judged = case.requirement.threshold is not None
+            result = self._session.judge(case, lent, with_failures=is_reported and is_judged)
             if self._record and result.verdict is not None:
                 self._record(result)
         return result

@@ -30,12 +30,13 @@ from robustgate.envs.traces import Trace, departure
 from robustgate.envs.watchdog import Watchdog
 from robustgate.evaluation.fingerprint import patch_in, undeclared
 from robustgate.evaluation.measurements import Cluster
-from robustgate.evaluation.runner import Runner
+from robustgate.evaluation.runner import Ledger, Runner
 from robustgate.evaluation.store import MemoryStore, Store
 from robustgate.formats.base import ChatSpec, VictimSpec
 from robustgate.formats.load import LoadedVictim, completed_victim, load_completed, load_controller
 from robustgate.formats.reading import read_victim
 from robustgate.policy.behaviour import behaviour_of
+from robustgate.report.failures import for_others
 from robustgate.report.reading import read_run
 from robustgate.report.result import Result, blank_result, plain, portable
 from robustgate.stats.decision import Verdict
@@ -194,10 +195,11 @@ class Session:
                 return runner
         return self.runner
 
-    def judge(self, case: Case, lent: object = None) -> Result:
+    def judge(self, case: Case, lent: object = None, *, with_failures: bool = False) -> Result:
         """Never raises a `GateError`: that becomes the verdict `error`.
 
-        `lent` is a copy of the victim, to be judged in its place if it has been changed.
+        `lent` is a copy of the victim, to be judged in its place if it has been changed. Only a
+        report needs the result `with_failures`, which plays the failed episodes again.
         """
         requirement, started = case.requirement, time.perf_counter()
         result, origins = blank_result(self.thresholds.name, case), self._store.origins
@@ -205,7 +207,7 @@ class Session:
         setup = _Setup(self, case, lent)
         try:
             self.thresholds.require_fitting(case)
-            setup = _Setup(self._under(case.env), case, lent)
+            setup = _Setup(self._under(case.env), case, lent, [] if with_failures else None)
             finding = requirement.evaluate(setup)
             notes, learnt = setup.conclude(finding.verdict)
         except GateError as error:
@@ -213,7 +215,7 @@ class Session:
             note = located(case.source if setup.provenance else "", error)
             return replace(result, notes=[note], provenance=setup.provenance)
         if case.if_no_effect and finding.is_hollow and finding.verdict == Verdict.UNRELIABLE:
-            top = self.judge(case.if_no_effect, lent)
+            top = self.judge(case.if_no_effect, lent, with_failures=with_failures)
             note = "the level that was drawn had no effect, so the top of its range was judged."
             return replace(top, notes=[*top.notes, note])
         unjudged = requirement.threshold is None and finding.verdict == Verdict.INCONCLUSIVE
@@ -227,6 +229,7 @@ class Session:
             notes=[*finding.notes, *notes],
             details=portable(plain(finding.details.to_dict())),
             provenance=setup.provenance | plain(learnt) | {"cache": cache},
+            failures=setup.failure_rows(),
             seconds=time.perf_counter() - started,
         )
 
@@ -237,7 +240,10 @@ class Session:
 class _Setup:
     """What one check is given, and a record of what it ran on."""
 
-    def __init__(self, session: Session, case: Case, lent: object) -> None:
+    def __init__(
+        self, session: Session, case: Case, lent: object, failed: Ledger | None = None
+    ) -> None:
+        self._failed = failed
         self._session, self._requirement, self._lent = session, case.requirement, lent
         thresholds = session.thresholds
         self.name, self.victim, self.sampling = (
@@ -261,7 +267,7 @@ class _Setup:
             return self._session.runner
         if self._judged is None:
             self._judged, self._remarks = self._session._runner_for(self._lent)
-            self.provenance = _provenance(self._judged)
+            self.provenance, self._judged.failed = _provenance(self._judged), self._failed
             self._import_own_functions(self._judged.loaded.spec.env.step_timeout)
         return self._judged
 
@@ -283,7 +289,17 @@ class _Setup:
     def runner_of(self, victim_file: Path) -> Runner:
         loaded = self._session._loaded_victim(*read_victim(victim_file))
         self._session._require_as_loaded()
-        return self.runner().on(loaded, self.sampling)
+        other = self.runner().on(loaded, self.sampling)
+        other.failed = None  # its failures are not the victim's
+        return other
+
+    def failure_rows(self) -> list[dict[str, Any]]:
+        """Return one for each failed episode, however often the check has read that."""
+        rows, env = {}, {"env": self.own_env} if self.own_env else {}
+        for runner, failed in self._failed or ():
+            for row in runner.failure_rows(failed):
+                rows[id(runner.loaded), failed.condition, row["seed"]] = row | env
+        return [for_others(plain(row)) for row in rows.values()]
 
     def ran_on(self, victim: Runner | Mapping[str, JsonValue]) -> None:
         if isinstance(victim, Runner):

@@ -171,6 +171,7 @@ class _SequentialTest:
         return take_looks(counts, confidence, threshold, self._attempt, gives_up)
 
     def _concluded(self, worst: Judged) -> Judged:
+        self._runner.note_failures(self._seen, self._plan.rule, self._plan.metric)
         if curves := training_curves(self._seen, self._runner):
             worst = replace(worst, details=worst.details.having(training=curves))
         return replace(worst, env_steps=self._env_steps())

@@ -107,6 +107,7 @@ def report_arguments(parser: ArgumentParser) -> None:
 
 def run_report(arguments: Namespace) -> int:
     """Merge the reports of a gate's shards into one verdict."""
+    from robustgate.report.failures import with_failures
     from robustgate.report.files import ReportsFolder, add_to_job_summary
     from robustgate.report.reading import merged, read_run
     from robustgate.report.text import answer, closing, listing
@@ -114,7 +115,8 @@ def run_report(arguments: Namespace) -> int:
     runs, problems = {}, []
     for number, folder in enumerate(arguments.folders, 1):
         try:
-            runs[f"{folder} (#{number})" if str(folder) in runs else str(folder)] = read_run(folder)
+            name = f"{folder} (#{number})" if str(folder) in runs else str(folder)
+            runs[name] = with_failures(read_run(folder), folder)
         except GateError as error:
             problems.append(str(error))
     reports = ReportsFolder(arguments.out)

@@ -23,6 +23,7 @@ _BEGINNINGS = (
     rb"\s*<!doctype html>.{0,400}<title>robustgate: \w+</title>",
     rb"victim,attack,objective,temporal,defense,attacker,budget,",
     rb'\[\s*\{"victim": [^\n]*"temporal": [^\n]*"attacker": ',
+    rb'\{"id": "[^\n]*", "victim": "[^\n]*", "seed": \d+, "threat": \{',
     rb"checkpoint,step,place,verdict,margin,narrowest,",
     rb'\[\s*\{"checkpoint": [^\n]*"place": [^\n]*"narrowest": ',
     rb"\[\s*\]\s*\Z|\Z",  # a table without rows, or nothing at all to lose

@@ -307,6 +307,11 @@ def push(physics: Physics, body: int, direction: np.ndarray, speed: float) -> bo
     return bool(gained > _TINY**2)
 
 
+def velocity_of(physics: Physics, body: int, qvel: np.ndarray) -> np.ndarray:
+    """Return the velocity in the world's frame that these joint speeds give a body's centre."""
+    return _jacobian(physics.model, _posed(physics), body) @ qvel
+
+
 def _posed(physics: Physics) -> mujoco.MjData:
     """A copy, since a task may read what its last step left in `data`."""
     data = mujoco.MjData(physics.model)

@@ -17,6 +17,13 @@ class Misfit(GateError):
     """Why a simulator cannot have a fault."""
 
 
+def readout_of(data: mujoco.MjData, *more: str) -> dict[str, Any]:
+    """Return copies of the fields that a step begins from, less any force that is not applied."""
+    forces = [name for name in ("qfrc_applied", "xfrc_applied") if getattr(data, name).any()]
+    names = ("qpos", "qvel", "act", "ctrl", "qacc_warmstart", *forces, *more)
+    return {"time": data.time} | {name: getattr(data, name).copy() for name in names}
+
+
 @dataclass(frozen=True)
 class Walk:
     """Where a robot stands and where it is told to go, for a fault that lays terrain."""

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space
 
 from robustgate.envs.lens import Lens
-from robustgate.envs.physics import Physics
+from robustgate.envs.physics import Physics, readout_of
 from robustgate.envs.sensors import Layout
 from robustgate.envs.snapshots import Snapshot
 
@@ -36,6 +36,15 @@ class Episodes:
     def physics(self, row: int) -> Physics | None:
         """For a fault to change, where MuJoCo runs the episode."""
         return None
+
+    def readout(self, row: int) -> dict[str, Any] | None:
+        """Return a copy of what another program needs to go on from here, under MuJoCo."""
+        physics = self.physics(row)
+        if physics is None:
+            return None
+        return readout_of(
+            physics.data, *(("mocap_pos", "mocap_quat") if physics.model.nmocap else ())
+        )
 
     def schedule(self, row: int) -> np.ndarray | None:
         """As `EpisodeBatch.schedule`, for a task that has commands."""

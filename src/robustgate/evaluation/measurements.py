@@ -41,8 +41,8 @@ class Cluster(Protocol):
 
     def site(self, runner: Any) -> Site: ...
 
-    def job(self, runner: Any, condition: Condition, block: range) -> Callable[[], Any]:
-        """Calling it measures the block elsewhere, and gives the records as plain data."""
+    def job(self, runner: Any, condition: Condition, block: Any) -> Callable[[], Any]:
+        """Calling it plays a block, or a block's `Failed`, elsewhere, and gives plain data."""
 
     def fitting(
         self, runner: Any, condition: Condition, prepared: Prepared

@@ -93,6 +93,7 @@ def roll_out(
     with_states: bool = False,
     leaving: int = 0,
     stand_in: StandIn | None = None,
+    batch_of: Callable[[Environment, Sequence[int], Watchdog], EpisodeBatch] = EpisodeBatch,
 ) -> list[EpisodeRecord]:
     """Play one episode for each seed.
 
@@ -152,7 +153,7 @@ def roll_out(
         watchdog = stack.enter_context(Watchdog(environment.spec.step_timeout, environment.spec.id))
         running = []
         for places in np.array_split(np.arange(len(seeds)), lanes):
-            batch = EpisodeBatch(environment, [seeds[place] for place in places], watchdog)
+            batch = batch_of(environment, [seeds[place] for place in places], watchdog)
             running.append(lane(stack.enter_context(batch), places))
         while running:
             running = [turns for turns in running if next(turns, "ended") is None]

@@ -7,14 +7,22 @@ from itertools import product
 from typing import Any
 
 from robustgate.config.sampling import Sampling
+from robustgate.core.errors import GateError
 from robustgate.core.pace import Pace
+from robustgate.envs.outcomes import ViolationRule
 from robustgate.evaluation.blocks import blocks_of
+from robustgate.evaluation.failures import Failed, Row, failure_goal, rows_of, traced, untraced
 from robustgate.evaluation.records import HABIT, STILL, Condition, EpisodeRecord, Records
 from robustgate.evaluation.repeats import Repeats
 from robustgate.formats.load import LoadedVictim
 
+Ledger = list[tuple["Runner", Failed]]
+
 
 class Runner(Repeats):
+    failed: Ledger | None = None
+    """Gathers the failed episodes of the check under way, if a report will list them."""
+
     def resampled(self, **changes: object) -> "Runner":
         runner = self.on(self.loaded, self.sampling.model_copy(update=changes))
         runner.fingerprint = self.fingerprint
@@ -22,7 +30,39 @@ class Runner(Repeats):
 
     def on(self, loaded: LoadedVictim, sampling: Sampling) -> "Runner":
         """Another runner that shares this one's store."""
-        return Runner(loaded, sampling, self._store, self.announce, self._cluster, self.project)
+        runner = Runner(loaded, sampling, self._store, self.announce, self._cluster, self.project)
+        runner.failed = self.failed
+        return runner
+
+    def note_failures(self, records: Records, rule: ViolationRule | None, metric: str) -> None:
+        """`records` are the first episodes of each condition, which a check reads by the others."""
+        goal = failure_goal(rule, metric, self.loaded.environment)
+        if self.failed is None or goal is None:
+            return
+        success = self.loaded.environment.spec.success
+        for condition, rows in ((x, rows) for x, rows in records.items() if not x.stand_in):
+            for block in [range(1)] if self.is_exact(condition) else self.blocks:
+                own = enumerate(rows[block.start : block.stop])
+                if bad := {place: row for place, row in own if goal.has_failed(row, success)}:
+                    self.failed.append((self, Failed(condition, goal, block, bad)))
+
+    def failure_rows(self, failed: Failed) -> list[Row]:
+        """Return a row of `failures.jsonl` for each of these episodes."""
+
+        def measure() -> list[Row]:
+            self.announce(f"{failed.condition.label}: playing its failed episodes again")
+            if self._cluster:
+                return self._cluster.job(self, failed.condition, failed)()
+            return traced(self, failed)
+
+        what = (
+            f"failures {self.project.relative(failed.goal.model_dump_json())} {[*failed.records]}"
+        )
+        try:
+            details = self.shared(what, failed.block, measure, condition=failed.condition)
+        except GateError:  # the verdict stands, and the records tell the rest
+            details = untraced(failed)
+        return list(rows_of(self, failed, details))
 
     def records(self, conditions: Iterable[Condition], episodes: int) -> Records:
         """The first `episodes` episodes under each condition. The count must be a look."""

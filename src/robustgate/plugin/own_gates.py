@@ -101,7 +101,7 @@ class OwnGates:
     def _record_outside_tests(self, result: "Result") -> None:
         results, place = self.outbox["results"], shown(self._place) if self._place else "conftest"
         name = f"{place}::{result.id or result.check}-{len(results) + 1}"
-        results.append(json.dumps(replace(result, id=name).without_secrets().to_dict()))
+        results.append(json.dumps(replace(result, id=name).for_recorder()))
 
     def is_used_by(self, item: pytest.Item) -> bool:
         """Tell from its code whether a test that has not run would have used a `Gate`."""

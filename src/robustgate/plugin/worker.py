@@ -34,6 +34,7 @@ from robustgate.plugin.recorder import (
     RunRecorder,
 )
 from robustgate.plugin.verdicts import GateTest
+from robustgate.report.failures import has_failure_to_show
 from robustgate.report.result import Result, Shard, blank_result
 
 if TYPE_CHECKING:
@@ -252,7 +253,7 @@ class Worker:
         test.settle(report, call.excinfo.value if call.excinfo else None)
         test.results[:] = [self._illustrated(test, result) for result in test.results]
         # As one string: only plain data may cross to the controlling process.
-        results = hidden([result.to_dict() for result in test.results])
+        results = [result.for_recorder() for result in test.results]
         setattr(report, RESULTS_ATTRIBUTE, json.dumps(results))
         return report
 
@@ -266,7 +267,7 @@ class Worker:
 
     def _illustrated(self, test: GateTest, result: Result) -> Result:
         episode, gate = result.details.get("worst_episode"), test.judges.get(result.id)
-        if result.verdict != "fail" or not (gate and episode):
+        if not (has_failure_to_show(result) and gate and episode):
             return result
         if episode.keys() & {"picture", "no_picture"}:
             return result

@@ -19,6 +19,7 @@ from pydantic import JsonValue
 from robustgate.core.errors import GateError
 from robustgate.core.output import CannotWrite, is_ours, require_ours, withdraw, write_whole
 from robustgate.report.ci import junit_document, markdown_document, with_verdict
+from robustgate.report.failures import FAILURES_FILE, failures_document
 from robustgate.report.html import html_document
 from robustgate.report.result import Result, Run, Shard, plain
 
@@ -76,13 +77,15 @@ def results_document(run: Run) -> str:
         checks=checks,
         fingerprints=fingerprints,
     )
-    return json.dumps(plain(asdict(document)), indent=1, allow_nan=False) + "\n"
+    data = asdict(document) | {"checks": [check.to_dict() for check in checks]}
+    return json.dumps(plain(data), indent=1, allow_nan=False) + "\n"
 
 
 _RENDERERS = {
     "junit.xml": junit_document,
     "summary.md": markdown_document,
     "index.html": html_document,
+    FAILURES_FILE: failures_document,
     "results.json": results_document,
 }
 _UNFINISHED = Run(problems=("the run started and did not finish",))

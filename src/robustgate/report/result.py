@@ -5,10 +5,11 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pydantic import ValidationError
+from pydantic.json_schema import SkipJsonSchema
 
 import robustgate.vlm  # noqa: F401  (it registers its check)
 from robustgate.checks.base import model_of
@@ -65,6 +66,8 @@ class Result:
     provenance: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0
     rerun: str = ""
+    failures: SkipJsonSchema[list[dict[str, Any]]] = field(default_factory=list, repr=False)
+    """Its rows of `failures.jsonl`, which `results.json` does not hold."""
 
     @property
     def passed(self) -> bool:
@@ -82,7 +85,11 @@ class Result:
         return f"{self.victim} with env {json.dumps(env)}" if env else self.victim
 
     def to_dict(self) -> dict[str, Any]:
-        return plain(asdict(self))
+        return plain({key: value for key, value in vars(self).items() if key != "failures"})
+
+    def for_recorder(self) -> dict[str, Any]:
+        """Return all of it, as plain data without secrets."""
+        return hidden(self.to_dict()) | {"failures": self.failures}
 
     def without_secrets(self) -> Self:
         return replace(self, **hidden(self.to_dict()))

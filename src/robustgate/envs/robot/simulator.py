@@ -13,7 +13,7 @@ from gymnasium import spaces
 from robustgate.core.errors import GateError
 from robustgate.core.imports import import_source
 from robustgate.envs.model_fields import OwnEdits
-from robustgate.envs.physics import Misfit, Physics, Walk
+from robustgate.envs.physics import Misfit, Physics, Walk, readout_of
 from robustgate.envs.robot.commands import Commands, changes_of, drawn_schedule, ends_of
 from robustgate.envs.robot.description import FallRule
 from robustgate.envs.robot.falls import Falls, Stance
@@ -239,6 +239,12 @@ class RobotEpisodes(Episodes):
         self._lent.add(row)
         walk = partial(self._walk, row)
         return Physics(model, self._datas[row], rig.base, rig.control_dt, delay, walk)
+
+    def readout(self, row: int) -> dict[str, Any]:
+        """Without the mocap bodies of terrain, which the scene's own file does not have."""
+        told = {} if self._tracking else {"command": self._commands.given[row].copy()}
+        own = {"last_action": self._last_actions[row].copy(), **told}
+        return readout_of(self._datas[row]) | own
 
     def schedule(self, row: int) -> np.ndarray | None:
         return None if self._tracking else self._commands.schedule(row)

@@ -16,6 +16,7 @@ from robustgate.evaluation.cluster import shipment
 from robustgate.evaluation.cluster.connection import connect
 from robustgate.evaluation.cluster.twin import Reference, libraries
 from robustgate.evaluation.cluster.worker import Job, run
+from robustgate.evaluation.failures import Failed
 from robustgate.evaluation.records import Condition, Site
 from robustgate.evaluation.runner import Runner
 from robustgate.threats.base import Prepared
@@ -74,7 +75,7 @@ class RayCluster:
             self._sites[runner.fingerprint.digest] = self._job(runner, "", None)()
         return self._sites[runner.fingerprint.digest]
 
-    def job(self, runner: Runner, condition: Condition, block: range) -> Callable[[], Any]:
+    def job(self, runner: Runner, condition: Condition, block: range | Failed) -> Callable[[], Any]:
         work = (runner.sampling, condition, block, runner.prepare(condition))
         return self._job(runner, condition.model_dump_json(), work)
 

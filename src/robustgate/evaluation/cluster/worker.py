@@ -23,6 +23,7 @@ from robustgate.core.sources import is_ours
 from robustgate.evaluation.blocks import largest_block
 from robustgate.evaluation.cluster.shipment import HOW_TO_SEND, moved, unpacker
 from robustgate.evaluation.cluster.twin import require_same_libraries
+from robustgate.evaluation.failures import Failed, traced
 from robustgate.evaluation.fingerprint import hardware, software
 from robustgate.evaluation.records import Site
 from robustgate.evaluation.runner import Runner
@@ -40,7 +41,7 @@ class Job:
     victim: bytes
     """Its spec, its environment's registration and its likeness."""
     work: bytes | None
-    """The sampling, a condition, a block and what was prepared.
+    """The sampling, a condition, a block or its failed episodes, and what was prepared.
 
     Without a block, the job fits the threat. Without any, it asks for the `Site`."""
 
@@ -85,6 +86,8 @@ def _do(job: Job) -> object:
         with isolated(0), blame("the victim crashed"):
             return runner.fit(condition, prepared)
     runner.prepared[condition] = prepared
+    if isinstance(block, Failed):
+        return traced(runner, block)
     return [asdict(each) for each in runner.watch(condition, block)]
 
 
