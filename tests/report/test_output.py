@@ -90,7 +90,7 @@ def test_a_disk_that_fills(tmp_path, size, left):
     assert "cannot write the reports" in run.problems[0]
     assert green_files(tmp_path) == []
     assert len(list(tmp_path.iterdir())) == left
-    if left:
+    if size:  # a file with no failed episode takes no room
         assert json.loads((tmp_path / "results.json").read_text())["verdict"] == "error"
         assert etree.parse(tmp_path / "junit.xml").find(".//error") is not None
 
