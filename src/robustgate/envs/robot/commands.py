@@ -113,22 +113,20 @@ class Commands:
         self._schedules = np.full((len(schedules), max(map(len, schedules)), 4), np.inf)
         for padded, schedule in zip(self._schedules, schedules, strict=True):
             padded[: len(schedule)] = schedule
-        self._before, self.asked, self.given = np.zeros((3, len(schedules), 3))
+        self._before, self.asked, self.given = (np.zeros((len(schedules), 3)) for _ in range(3))
         """What the task asks for now, and what the policy is told after any ramp."""
 
-    def _at(self, decision: int) -> np.ndarray:
-        have_come = self._schedules[:, :, 0] <= (decision + 0.5) * self._control_dt
-        return self._schedules[np.arange(len(have_come)), have_come.sum(1) - 1, 1:]
+    def move_on_to(self, episodes: list[int], decisions: np.ndarray) -> None:
+        self._before[episodes] = self.given[episodes]
+        self._settle(episodes, decisions)
 
-    def move_on_to(self, decision: int) -> None:
-        self._before = self.given
-        self._settle(decision)
-
-    def _settle(self, decision: int) -> None:
-        self.asked = self.given = self._at(decision)
+    def _settle(self, episodes: list[int], decisions: np.ndarray) -> None:
+        have_come = self._schedules[episodes, :, 0] <= (decisions[:, None] + 0.5) * self._control_dt
+        asked = self._schedules[episodes, have_come.sum(1) - 1, 1:]
+        self.asked[episodes] = self.given[episodes] = asked
         if self._ramp is not None:
-            most = self._ramp * self._control_dt
-            self.given = self._before + (self.asked - self._before).clip(-most, most)
+            most, before = self._ramp * self._control_dt, self._before[episodes]
+            self.given[episodes] = before + (asked - before).clip(-most, most)
 
     def schedule(self, episode: int) -> np.ndarray:
         return self._schedules[episode][np.isfinite(self._schedules[episode, :, 0])]
@@ -140,7 +138,7 @@ class Commands:
         )
         self._schedules[episode] = np.inf
         self._schedules[episode, : len(schedule)] = schedule
-        self._settle(decision)
+        self._settle([episode], np.array([decision]))
 
     def path(self, episode: int, decisions: int, heading: float) -> np.ndarray:
         """Return where a robot that obeyed exactly would be after each decision, from its start."""

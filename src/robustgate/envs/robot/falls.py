@@ -130,13 +130,14 @@ class Falls:
         return self._ground[rows]
 
     def have_fallen(
-        self, now: RobotState, rows: list[int], tilts: np.ndarray, decision: int
+        self, now: RobotState, rows: list[int], tilts: np.ndarray, decisions: np.ndarray
     ) -> np.ndarray:
         """Judge one step, after `update_ground`."""
         stance, ground, touches = self._stance, self._ground[rows], now.touches
-        height, must_not_touch, may_kneel = stance.height, stance.is_trunk, False
+        height, may_kneel = stance.height, np.False_
+        must_not_touch = np.tile(stance.is_trunk, (len(rows), 1))
         if allowance := stance.allowance:
-            frame = min(decision, len(allowance.heights) - 1)
+            frame = np.minimum(decisions, len(allowance.heights) - 1)
             height, may_kneel = allowance.heights[frame], allowance.may_kneel[frame]
             must_not_touch = stance.is_trunk & ~allowance.may_touch[frame]
         is_low = now.centres[:, 2] - ground < stance.rule.height * height
@@ -155,10 +156,10 @@ class Falls:
                 is_ground = touches.is_fixed[touch] and point[2] - ground[robot] < (
                     _FOOT * stance.height
                 )
-                fallen[robot] |= must_not_touch[geom] and is_ground and force[0] > 0
+                fallen[robot] |= must_not_touch[robot, geom] and is_ground and force[0] > 0
         # A shin may graze a step, and a shoved Go1 drags a knee for 0.3 s. Only what lasts counts.
         kneels = (loads > _KNEELING_LOAD * stance.weight) | self._have_sunk(now, ground)
-        change = np.where(kneels & (not may_kneel), stance.rig.control_dt, -stance.rig.control_dt)
+        change = np.where(kneels & ~may_kneel, stance.rig.control_dt, -stance.rig.control_dt)
         self._knelt[rows] = knelt = np.maximum(self._knelt[rows] + change, 0)
         return fallen | (knelt >= _KNEELING_SECONDS)
 

@@ -72,9 +72,9 @@ class Reference:
         self.qpos[:, root : root + 3] = positions - base.apply(offsets[:, body])
         self.qpos[:, root + 3 : root + 7] = base.as_quat()[:, _WXYZ]
 
-    def frame_of(self, decision: int) -> int:
+    def frame_of(self, decisions: np.ndarray) -> np.ndarray:
         """After its end, the last frame is held."""
-        return min(decision, self.decisions)
+        return np.minimum(decisions, self.decisions)
 
 
 def _rate(motion: Motion, recording: Recording, control_dt: float) -> float:

@@ -141,6 +141,8 @@ def _space(is_sensed: bool, size: int) -> spaces.Box:
 
 
 class RobotEpisodes(Episodes):
+    """Each episode has its own clock, so one may wait at its start while the others are stepped."""
+
     def __init__(self, robot: Robot, seeds: Sequence[int]) -> None:
         rig, count, drawn = robot.rig, len(seeds), list(map(robot.drawn, seeds))
         self._robot, self._rig, self._seeds = robot, rig, seeds
@@ -164,23 +166,20 @@ class RobotEpisodes(Episodes):
         self._filtered = rig.drive.controls(self._targets)
         self._sent: list[np.ndarray] = []
         """The controls of every step so far, for a latency to reach back into."""
+        self._decisions = np.full(count, -1)
+        """The number of each episode's next one."""
         # Deployed, the motors hold the default pose before the policy first looks.
         self._advance(range(count), self._targets)
-        self._commands.move_on_to(0)
+        self._commands.move_on_to(self._rows, self._decisions)
         self._tracking = None
         if rig.reference and robot.stance.allowance:
             self._tracking = Tracking(rig.reference, self._now, robot.stance.allowance.floor)
-
-    @property
-    def _decision(self) -> int:
-        """The number of the next one."""
-        return len(self._sent) - 1
 
     def readings(self, rows: list[int]) -> list[np.ndarray]:
         now = self._now if rows == self._rows else self._state(rows)
         commands, actions = self._commands.given[rows], self._last_actions[rows]
         memories = [self._memories[row] for row in rows]
-        known = Known(rows, self._decision, commands, actions, memories, self._tracking)
+        known = Known(rows, self._decisions[rows], commands, actions, memories, self._tracking)
         return [reader.read(now, known) for reader in self._robot.readers]
 
     def observe(self, rows: Sequence[int]) -> np.ndarray:  # type: ignore[override]
@@ -194,14 +193,14 @@ class RobotEpisodes(Episodes):
         if not self._is_intended:
             self.intend(rows, actions)
         self._is_intended, torques = False, self._advance(rows, drive.targets(actions))
-        now, decision, commands = self._now, self._decision, self._commands.asked[rows]
+        now, decisions, commands = self._now, self._decisions[rows], self._commands.asked[rows]
         if self._tracking:
-            measured = self._tracking.signals(now, rows, decision)
+            measured = self._tracking.signals(now, rows, decisions)
             rewards = tracking_reward(measured)
         else:
             measured = self._progress.signals(now, rows, commands)
             rewards = walking_reward(measured)
-            self._commands.move_on_to(decision)
+            self._commands.move_on_to(rows, decisions)
             self._progress.begin_again(now, rows, (self._commands.asked[rows] != commands).any(1))
         measured |= body_signals(now, self._falls.update_ground(now, rows))
         measured |= motor_signals(torques, self._limits[rows])
@@ -209,8 +208,8 @@ class RobotEpisodes(Episodes):
         asked = drive.targets(self._last_actions[rows])
         changes = np.abs(asked - self._targets[rows]) * drive.is_position
         measured["action_rate"], self._targets[rows] = changes.max(1) / rig.control_dt, asked
-        fallen = self._falls.have_fallen(now, rows, measured["tilt"], decision)
-        is_over = decision >= self._robot.steps
+        fallen = self._falls.have_fallen(now, rows, measured["tilt"], decisions)
+        is_over = (decisions >= self._robot.steps).tolist()
         infos = [
             dict(zip(measured, values, strict=True))
             for values in np.array(list(measured.values())).T.tolist()
@@ -219,11 +218,12 @@ class RobotEpisodes(Episodes):
         self._returns[rows] += rewards
         for robot, row in enumerate(rows):
             if self._courses[row]:
-                has_stalled = not self._follow_terrain(row) and is_over and not fallen[robot]
+                has_stalled = not self._follow_terrain(row) and is_over[robot]
+                has_stalled = has_stalled and not fallen[robot]
                 infos[robot]["stalled"] = float(has_stalled)
                 if has_stalled:  # or a robot that waits at a wall would keep most of its return
                     fallen[robot], rewards[robot] = True, -earned[robot]
-        return zip(rewards.tolist(), fallen.tolist(), [is_over] * len(rows), infos, strict=True)
+        return zip(rewards.tolist(), fallen.tolist(), is_over, infos, strict=True)
 
     def _follow_terrain(self, row: int) -> bool:
         """Return whether the robot has come as far as it must."""
@@ -250,7 +250,7 @@ class RobotEpisodes(Episodes):
         return None if self._tracking else self._commands.schedule(row)
 
     def command(self, row: int, schedule: np.ndarray) -> None:
-        self._commands.replace(row, schedule, self._decision)
+        self._commands.replace(row, schedule, self._decisions[row])
 
     def _walk(self, row: int) -> Walk:
         rig, data, steps = self._rig, self._datas[row], self._robot.steps
@@ -306,16 +306,20 @@ class RobotEpisodes(Episodes):
         self._sent.append(np.zeros((len(self._datas), rig.model.nu)))
         self._sent[-1][self._rows] = rig.drive.controls(targets)
         self._sent[-1].flags.writeable = False  # so that a snapshot need not copy it
+        self._decisions[self._rows] += 1
         torques = np.empty((len(rows), 2, rig.model.nv))
         for row, samples in zip(rows, torques, strict=True):
             periods, late = divmod(self._lags[row], rig.drive.substeps)
-            arriving = len(self._sent) - 1 - periods
-            controls = self._sent[max(arriving - 1, 0)][row], self._sent[max(arriving, 0)][row]
+            controls = self._controls(row, periods + 1), self._controls(row, periods)
             model, data = self._model_of(row), self._datas[row]
             rig.drive.run(model, data, controls, late, self._filtered[row], samples)
         self._require_stable(rows)
         self._now = self._state(self._rows)
         return torques[:, :, rig.joints.dofs]
+
+    def _controls(self, row: int, periods_ago: int) -> np.ndarray:
+        """Before its first decision, they are those of the default pose."""
+        return self._sent[-1 - periods_ago if periods_ago < self._decisions[row] else 0][row]
 
     def _require_stable(self, rows: Sequence[int]) -> None:
         """MuJoCo answers a blow-up by resetting, which would stand a fallen robot up again."""
@@ -323,7 +327,7 @@ class RobotEpisodes(Episodes):
         for place, kind in np.argwhere(warnings):
             raise GateError(
                 f"the physics diverged ({mujoco.mjtWarning(kind).name}) at "
-                f"{len(self._sent) * self._rig.control_dt:.3g} s of the episode with the seed "
-                f"{self._seeds[rows[place]]}. Check the gains and the joints' armature, or lower "
-                "`env.physics_dt`."
+                f"{(self._decisions[rows[place]] + 1) * self._rig.control_dt:.3g} s of the episode "
+                f"with the seed {self._seeds[rows[place]]}. Check the gains and the joints' "
+                "armature, or lower `env.physics_dt`."
             )

@@ -23,7 +23,7 @@ class Known:
     """What the controllers of some robots know without a sensor, with a row for each."""
 
     rows: list[int]
-    decision: int
+    decisions: np.ndarray
     commands: np.ndarray
     actions: np.ndarray
     memories: list[dict[str, Any]]
@@ -138,15 +138,15 @@ def _of_function(name: str, key: str) -> Read:
         arrays += [now.linear_velocity, now.angular_velocity, now.gravity]
         for robot, memory in enumerate(known.memories):
             decision, value, own = memory.get(key, (None, None, {}))
-            if decision != known.decision:  # once a decision, since it may keep a state
-                seconds, copies = known.decision * rig.control_dt, [x[robot].copy() for x in arrays]
+            if decision != (due := int(known.decisions[robot])):  # once, as it may keep a state
+                seconds, copies = due * rig.control_dt, [x[robot].copy() for x in arrays]
                 view = RobotView(seconds, *copies, rig.model, now.datas[robot], own)  # type: ignore[call-arg]
                 with blame(f"the observation term {key} failed"):
                     value = np.array(function(view), float).ravel()
                     sizes.add(len(value))
                     if len(sizes) > 1 or not (len(value) and np.isfinite(value).all()):
                         raise ValueError(f"it must always give as many finite numbers, not {value}")
-                memory[key] = known.decision, value, own
+                memory[key] = due, value, own
             values.append(value)
         return np.array(values)
 
@@ -215,9 +215,9 @@ def _of_motion(term: Term, rig: Rig) -> Read:
 
     def read(now: RobotState, known: Known) -> np.ndarray:
         if table is not None:
-            return np.tile(table[reference.frame_of(known.decision)], (len(known.rows), 1))
+            return table[reference.frame_of(known.decisions)]
         assert known.tracking is not None
-        offset, facing = known.tracking.anchor_error(now, known.rows, known.decision)
+        offset, facing = known.tracking.anchor_error(now, known.rows, known.decisions)
         return offset if term.term == "motion_anchor_pos_b" else facing[:, :, :2].reshape(-1, 6)
 
     return read
@@ -231,9 +231,9 @@ def _of_clock(term: Term, key: str, rig: Rig) -> Read:
     def read(_: RobotState, known: Known) -> np.ndarray:
         stands = np.linalg.norm(known.commands, axis=1) < (term.stops_below or 0)
         for robot in np.flatnonzero(stands) if term.restarts else ():
-            known.memories[robot][key] = known.decision + 1
+            known.memories[robot][key] = known.decisions[robot] + 1
         began = np.array([memory.get(key, first) for memory in known.memories])
-        seconds = ((known.decision - began) * rig.control_dt)[:, None]
+        seconds = ((known.decisions - began) * rig.control_dt)[:, None]
         angles = 2 * np.pi * seconds / period + 2 * np.pi * legs
         angles[stands] = 2 * np.pi * (term.stops_at or 0)
         waves = {"sin": np.sin(angles), "cos": np.cos(angles), "phase": angles / (2 * np.pi) % 1}

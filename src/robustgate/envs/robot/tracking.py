@@ -27,13 +27,14 @@ class Tracking:
         return ((positions - positions[0]) @ self._turns[row].T)[:, :2]
 
     def anchor_error(
-        self, now: RobotState, rows: list[int], decision: int
+        self, now: RobotState, rows: list[int], decisions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the position and the frame of the motion's anchor, as seen from the robot's."""
         reference = self._reference
-        anchor, frame = reference.anchor, reference.frame_of(decision)
+        anchor, frame = reference.anchor, reference.frame_of(decisions)
         position, axes = (values[:, anchor] for values in now.poses)
-        wanted = self._turns[rows] @ reference.positions[frame, anchor] + self._shifts[rows]
+        turned = self._turns[rows] @ reference.positions[frame, anchor][:, :, None]
+        wanted = turned[:, :, 0] + self._shifts[rows]
         ground = now.ground_under(np.arange(len(rows)), position)
         wanted[:, 2] += np.where(np.isfinite(ground), ground, 0)
         facing = (
@@ -43,17 +44,17 @@ class Tracking:
         )
         return np.einsum("ri,rij->rj", wanted - position, axes), facing
 
-    def signals(self, now: RobotState, rows: list[int], decision: int) -> Signals:
+    def signals(self, now: RobotState, rows: list[int], decisions: np.ndarray) -> Signals:
         reference = self._reference
-        rig, frame = now.rig, reference.frame_of(decision)
-        offset, facing = self.anchor_error(now, rows, decision)
+        rig, frame = now.rig, reference.frame_of(decisions)
+        offset, facing = self.anchor_error(now, rows, decisions)
 
         def shape(positions: np.ndarray, frames: np.ndarray) -> np.ndarray:
             about_anchor = positions[:, reference.bodies] - positions[:, [reference.anchor]]
             return about_anchor @ turns_by(headings_of(frames[:, reference.anchor] @ rig.upright))
 
-        wanted = shape(reference.positions[[frame]], reference.frames[[frame]])
-        alike = now.gravity @ (rig.down @ reference.frames[frame, rig.base])
+        wanted = shape(reference.positions[frame], reference.frames[frame])
+        alike = (now.gravity * (rig.down @ reference.frames[frame, rig.base])).sum(1)
         turned = (np.trace(facing, axis1=1, axis2=2) - 1) / 2
         return {
             "tilt": np.degrees(np.arccos(alike.clip(-1, 1))),
