@@ -241,8 +241,11 @@ def rows_of(runner: Playing, failed: Failed, details: Sequence[Row]) -> Iterator
     """`details` is what `traced` returned."""
     threat, defense = threat_keys(runner, failed.condition), failed.condition.defense
     behind = {"defense": [layer.model_dump(mode="json") for layer in defense]} if defense else {}
+    environment = runner.loaded.environment
+    task = {"id": environment.spec.id, "action_names": list(environment.simulator.action_names)}
     for record, own in zip(failed.records.values(), details, strict=True):
         yield {
+            "task": task,
             "seed": record.seed,
             "threat": threat,
             **behind,

@@ -12,7 +12,7 @@ from robustgate.core.secrets import hidden
 from robustgate.report.result import Result, Run
 
 FAILURES_FILE = "failures.jsonl"
-_SETTINGS = ("threat", "defense", "env")
+_SETTINGS = ("task", "threat", "defense", "env")
 
 
 def _relative(value: object) -> object:

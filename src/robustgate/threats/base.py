@@ -160,6 +160,10 @@ class Hooks:
     def follow(self, timestep: Timestep, action: Tensor) -> None:
         """Called with what the victim decided for all running episodes, if there is a victim."""
 
+    def is_idle(self, step: int) -> bool:
+        """Whether it is sure to do nothing at this step, so that its hooks need not be called."""
+        return False
+
     waits: bool = False
     """Whether it begins at a step of its own choice, and not at the first that is scheduled."""
     timing: Callable[[], tuple[np.ndarray, float]] | None = None

@@ -207,6 +207,12 @@ class Threatened:
             for episode, onset in enumerate(now.began.max(0))
         ]
 
+    def sit_out(self) -> bool:
+        """Pass over a step if no part would act in it, for a caller that steps the task itself."""
+        is_idle = all(stage.hooks.is_idle(self._now.steps) for stage in self._now.stages)
+        self._now.steps += is_idle
+        return is_idle
+
     def drop_twin(self) -> None:
         """Stop asking what the victim would decide unharmed, which doubles the first steps."""
         self._now.twin = None

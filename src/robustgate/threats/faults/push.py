@@ -70,6 +70,9 @@ class _Pushing(Hooks):
     def timing(self) -> tuple[np.ndarray, float]:
         return self._steps[0].astype(int), self._step_seconds
 
+    def is_idle(self, step: int) -> bool:
+        return not (~self._is_done & (step >= self._steps[0])).any()
+
     @cached_property
     def _steps(self) -> tuple[np.ndarray, np.ndarray]:
         """For each episode, the first at which it may come and the last at which it counts."""

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 from robustgate import Decision, GateError
 from robustgate.envs.model_fields import ModelFields
 from robustgate.wrappers import Threatened
-from tests.test_docs import blocks
+from tests.test_docs import ROOT, blocks
 from tests.threats.watching import watch
 
 HOPPER, STILL = "Hopper-v5", np.zeros(3, np.float32)
@@ -260,7 +260,8 @@ def test_what_cannot_be_applied_is_refused(keys, message):
 
 
 @pytest.mark.slow
-def test_stable_baselines3_trains_as_the_manual_shows():
+def test_stable_baselines3_trains_as_the_manual_shows(monkeypatch):
+    monkeypatch.chdir(ROOT)
     page = {}
     exec("\n".join(blocks("docs/training.md", "python")), page)
     page["gymnasium_envs"].close()
