@@ -11,7 +11,7 @@ number of steps, and differ only in whether they are pushed.
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -52,6 +52,14 @@ class Agent(nn.Module):
         self.std.lerp_(observations.std(0) + 0.05, weight)
 
 
+class Task(Protocol):
+    def observe(self) -> np.ndarray: ...
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+
+    def restart(self, rows: np.ndarray) -> None: ...
+
+
 class Experience(NamedTuple):
     observations: Tensor
     actions: Tensor
@@ -64,7 +72,7 @@ def tensor(array: np.ndarray) -> Tensor:
 
 
 @torch.no_grad()
-def collect(agent: Agent, herd: Herd) -> tuple[Experience, float, int]:
+def collect(agent: Agent, herd: Task) -> tuple[Experience, float, int]:
     """Also returns the mean reward and the number of falls."""
     steps = []
     for _ in range(HORIZON):
@@ -117,7 +125,7 @@ def export(agent: Agent, path: Path) -> None:
     )
 
 
-def train(agent: Agent, herd: Herd, rounds: int, is_new: bool) -> Iterator[None]:
+def train(agent: Agent, herd: Task, rounds: int, is_new: bool) -> Iterator[None]:
     """Yields whenever it is worth saving the agent."""
     optimiser, rate = torch.optim.Adam(agent.parameters()), 5e-4
     for done in range(1, rounds + 1):

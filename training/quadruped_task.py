@@ -32,6 +32,20 @@ def in_frame(quaternions: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return vectors - quaternions[:, :1] * twice + np.cross(quaternions[:, 1:], twice)
 
 
+def strain(seen: np.ndarray, height: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """`seen` is an exact observation, whose last action is the one before `action`."""
+    speed, spin, down, _, bend, _, last = np.split(seen, [3, 6, 9, 12, 24, 36], axis=1)
+    return (
+        0.5 * np.square(speed[:, 2])
+        + 0.02 * np.square(spin[:, :2]).sum(1)
+        + 3 * np.square(down[:, :2]).sum(1)
+        + 30 * np.square(height - 0.34)
+        + 0.03 * np.square(action - last).sum(1)
+        + 0.1 * np.square(bend).sum(1)
+        + 1.0 * np.square(bend[:, ::3]).sum(1)  # splayed legs would make a push harmless
+    )
+
+
 class Herd:
     """`push` is the greatest sudden change of a robot's horizontal speed, in m/s."""
 
@@ -56,17 +70,20 @@ class Herd:
 
     def observe(self) -> np.ndarray:
         """With the sensors' noise."""
+        return self._exact() + NOISE * self.random.uniform(-1, 1, (self.size, OBSERVATIONS))
+
+    def _exact(self) -> np.ndarray:
         speed, down = self._speed_and_gravity()
         joints = self.qpos[:, 7:] - self.home[7:], self.qvel[:, 6:]
-        exact = np.hstack([speed, self.qvel[:, 3:6], down, self.command, *joints, self.action])
-        return exact + NOISE * self.random.uniform(-1, 1, exact.shape)
+        return np.hstack([speed, self.qvel[:, 3:6], down, self.command, *joints, self.action])
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rewards, who fell, and who ran out of time. The caller restarts them."""
         self._shove()
         feet = self._simulate(self.home[7:] + ACTION_SCALE * action)
         speed, down = self._speed_and_gravity()
-        reward = self._tracking(speed) + self._gait(*feet) - self._strain(speed, down, action)
+        cost = strain(self._exact(), self.qpos[:, 2], action)
+        reward = self._tracking(speed) + self._gait(*feet) - cost
         self.action[:] = action
         self.age += 1
         fell = (down[:, 2] > -0.5) | (self.qpos[:, 2] < self.home[2] / 2)
@@ -104,15 +121,3 @@ class Herd:
         is_trot = (is_down == is_down[:, ::-1]).all(1) & (is_down[:, 0] != is_down[:, 1])
         drag = np.linalg.norm(velocities[..., :2], axis=2) * np.clip(1 - clearance / 0.03, 0, 1)
         return 5 * strides + 0.2 * is_trot - 0.1 * drag.sum(1) - 0.3 * (self.airtime > 0.4).sum(1)
-
-    def _strain(self, speed: np.ndarray, down: np.ndarray, action: np.ndarray) -> np.ndarray:
-        bend = self.qpos[:, 7:] - self.home[7:]
-        return (
-            0.5 * np.square(speed[:, 2])
-            + 0.02 * np.square(self.qvel[:, 3:5]).sum(1)
-            + 3 * np.square(down[:, :2]).sum(1)
-            + 30 * np.square(self.qpos[:, 2] - 0.34)
-            + 0.03 * np.square(action - self.action).sum(1)
-            + 0.1 * np.square(bend).sum(1)
-            + 1.0 * np.square(bend[:, ::3]).sum(1)  # splayed legs would make a push harmless
-        )
