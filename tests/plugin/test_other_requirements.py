@@ -23,3 +23,8 @@ def test_naming_only_that_test_does_not_clear_a_release(project):
     outcome = project.run("-k", "test_requirement")
     assert outcome.verdicts == {"test_requirement[clean_return-toy]": "pass"}
     assert outcome.results["verdict"] == "partial"
+
+
+def test_the_words_of_a_name_select_its_test(project):
+    project.thresholds(CLEAN | {"name": "Starts and walks"}, FAILING, worst_return=0)
+    assert project.run("-k", "Starts and walks").verdicts == {"test_clean_return[toy]": "pass"}

@@ -104,7 +104,7 @@ class Case:
     source: str = ""
     """`file:line`, or nothing for a requirement given in Python."""
     name: str = ""
-    """The team's words for it. Only reports read them."""
+    """The team's words for it. Only reports and `-k` read them."""
     env: EnvOverride | None = None
     if_no_effect: "Case | None" = None
     """What is judged in its place, if a strategy drew a level that changes nothing."""

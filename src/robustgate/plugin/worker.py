@@ -81,6 +81,9 @@ class Worker:
         spare = {place_of(x) for x in found if takes_others(x) and target_of(x) in taken}
         self._survey.spare = spare
         items[:] = [x for x in items if target_of(x) is not NOTHING and place_of(x) not in spare]
+        for item in items:
+            if (target := target_of(item)) and target.case and target.case.name:
+                item.extra_keyword_matches.add(target.case.name)
         self._is_collected = True
 
     def _after_selection(self, session: pytest.Session) -> Narrowing:
