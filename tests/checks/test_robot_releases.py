@@ -15,6 +15,7 @@ from robustgate.report.result import Run, sentence
 from tests.envs.test_tracking import TABLE, opened, tracker
 from tests.inside import runner_of
 from tests.project import ROOT
+from tests.robots import DEPLOY, deployed, victim
 from tests.threats.watching import watch
 
 pytestmark = pytest.mark.slow
@@ -94,6 +95,17 @@ def test_deciding_twice_as_often_earns_nothing(compared, stored):
 def test_another_task_is_refused_by_name(compared, key, value, stored):
     with pytest.raises(GateError, match=rf"measured otherwise: env\.{key}"):
         compared(standing(action_scale=0.1, **{key: value}), standing(), stored=stored)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_change_that_is_not_modelled_is_refused_by_name(compared, tmp_path, stored):
+    def delayed(steps):
+        (folder := tmp_path / str(steps)).mkdir(exist_ok=True)
+        return victim(deployed(folder, f"{DEPLOY}delay: {steps}\nfilter: 1"))
+
+    assert compared(delayed(0), delayed(0), stored=stored).value == 0
+    with pytest.raises(GateError, match="differ in delay, which"):
+        compared(delayed(20), delayed(0), stored=stored)
 
 
 def test_a_scene_is_compared_by_what_it_holds(compared, tmp_path):

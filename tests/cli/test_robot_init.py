@@ -11,7 +11,7 @@ from robustgate.api.thresholds import read_thresholds
 from robustgate.cli.main import main
 from tests.envs.test_layouts import LEGGED_GYM
 from tests.envs.test_tracking import ANGLES, tracker
-from tests.robots import DEPLOY, SCENE, published, stool, victim
+from tests.robots import DEPLOY, SCENE, opened, published, stool, victim
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -123,6 +123,7 @@ def test_the_gate_keeps_to_the_ranges_and_its_noise_reaches_each_sensor(empty, u
     assert {"Stops", "Turns left"} <= set(gate) and not {"Walks backwards", "Turns right"} & set(
         gate
     )
+    assert "Walks to the left" not in gate and gate["Turns left without overshooting"]["max"] == 3
     assert gate["Stays up when shoved"]["env"] == {"command": [0.3, 0, 0]}
     assert gate["Stays up when shoved while it stands"]["env"]["command"] == [0, 0, 0]
     scale = gate["Tolerates noisy sensors"]["attack"]["scale"]
@@ -136,6 +137,31 @@ def test_a_tracker_is_held_closer_than_any_pose_that_it_could_hold(empty, undiag
     assert status == 1 and 0 < gate["Follows its motion"]["max"] < nearest
     assert gate["Faces as its motion does"]["signal"] == "facing_error" and "Stops" not in gate
     assert "motion_anchor_pos_b" in gate["Tolerates noisy sensors and lag"]["attack"]["scale"]
+
+
+def test_limp_joints_are_named_with_a_way_to_hold_them(empty, capsys, undiagnosed):
+    spare = '<body pos="0 0 9"><joint name="spare"/><geom size="0.1"/></body></worldbody>'
+    xml = SCENE.replace("</worldbody>", spare).replace(
+        "</actuator>", '<motor joint="spare"/></actuator>'
+    )
+    xml = xml.replace('<motor joint="rr"', '<position joint="rr"')
+    env = stool(empty.folder, xml, joints=["fl", "fr"])
+    assert [x for x in opened(env).simulator.notes if "not the policy's" in x] == [
+        "these joints are not the policy's, and hang limp: rl.",
+        "these joints are not the policy's, and hold their start: rr.",
+        "these joints are not the policy's, and move no joint of the robot: spare.",
+    ]
+    held = env | {"joints": ["fl", "fr", "rl"], "action_joints": ["fl", "fr"]}
+    assert not any("limp" in note for note in opened(held).simulator.notes)
+    gate_of(victim(env) | {"factory": f"{__name__}:two_legs"})
+    assert (
+        "warning: these joints of the scene hang limp, since the policy does not have them: rl."
+        in (capsys.readouterr().out)
+    )
+
+
+def two_legs():
+    return torch.nn.Linear(10, 2)
 
 
 def never_stops(robot):
@@ -152,6 +178,18 @@ def never_reverses(robot):
     return robot.command.clip(min=[0, -9, -9])
 
 
+def spins_at_rest(robot):
+    return robot.command if robot.command.any() else [0, 0, -1]
+
+
+def never_sidesteps(robot):
+    return robot.command * [1, 0, 1]
+
+
+def overdoes_it(robot):
+    return 2 * robot.command
+
+
 def never_moves(robot):
     return 0 * robot.command
 
@@ -166,6 +204,10 @@ def test_a_robot_that_ignores_one_command_fails_that_requirement(empty, external
         "Turns right": "never_turns",
         "Walks backwards": "never_reverses",
         "Starts": "never_moves",
+        "Stands without turning": "spins_at_rest",
+        "Stops without turning": "spins_at_rest",
+        "Walks to the right": "never_sidesteps",
+        "Turns left without overshooting": "overdoes_it",
     }
 
     def verdict(written, name):

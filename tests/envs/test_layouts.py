@@ -58,20 +58,21 @@ scene:
   scanner:
     prim_path: "{ENV_REGEX_NS}/Robot/seat"
     attach_yaw_only: true
-    pattern_cfg: {func: "patterns:grid_pattern", resolution: 0.1, size: [0.2, 0.1]}
+    pattern_cfg: {func: "isaaclab.patterns:grid_pattern", resolution: 0.1, size: [0.2, 0.1]}
 actions:
-  legs: {class_type: "mdp:JointPositionAction", joint_names: [fr, fl], preserve_order: true,
-    scale: {fr: 0.5}, use_default_offset: true, clip: {fl: [-1, 1]}}
-  wheels: {class_type: "mdp:JointVelocityAction", joint_names: [r.], scale: 5}
+  legs: {class_type: "isaaclab.mdp:JointPositionAction", joint_names: [fr, fl],
+    preserve_order: true, scale: {fr: 0.5}, use_default_offset: true, clip: {fl: [-1, 1]}}
+  wheels: {class_type: "isaaclab.mdp:JointVelocityAction", joint_names: [r.], scale: 5}
 commands:
   base_velocity: {ranges: {lin_vel_x: [0, 1], lin_vel_y: [0, 0], ang_vel_z: [-1, 1]}}
 observations:
   policy:
     history_length: null
     base_lin_vel: null
-    joint_pos: {func: "mdp:joint_pos_rel", params: {asset_cfg: {joint_names: [f.]}},
+    joint_pos: {func: "isaaclab.mdp:joint_pos_rel", params: {asset_cfg: {joint_names: [f.]}},
       history_length: 2}
-    heights: {func: "mdp:height_scan", params: {sensor_cfg: {name: scanner}}, scale: 2}
+    heights: {func: "isaaclab.mdp:height_scan", params: {sensor_cfg: {name: scanner}},
+      scale: 2}
 """
 MJLAB = {
     "joint_names": "rr,rl,fr,fl",
@@ -151,8 +152,74 @@ def test_a_tracker_finds_its_motion_and_keeps_its_anchor_under_another(tmp_path)
         assert (motion.file.name, motion.anchor) == (file, "seat")
 
 
-def test_isaac_labs_limits_and_armature_serve_only_a_scene_without_its_own(tmp_path):
-    assert rig_of(deployed(tmp_path, ISAAC_LAB)).model.actuator_forcerange[:, 1].tolist() == [6] * 4
+@pytest.mark.parametrize(
+    ("limit", "rear"),
+    [
+        ("effort_limit: 8", 6),
+        ("effort_limit: 5", 5),
+        ("effort_limit: 8, effort_limit_sim: 4", 4),
+        ("effort_limit: null", 6),
+    ],
+)
+def test_a_joint_gets_the_lower_of_the_scenes_and_the_configs_limit(tmp_path, limit, rear):
+    rig = rig_of(deployed(tmp_path, ISAAC_LAB.replace("effort_limit: 8", limit)))
+    assert rig.model.actuator_forcerange[:, 1].tolist() == [6, 6, rear, rear]
+
+
+def test_a_curriculum_counts_by_the_ranges_that_it_ends_with(tmp_path):
+    last = "limit_ranges: {lin_vel_x: [-1, 2], lin_vel_y: [-1, 1], ang_vel_z: [-3, 3]}"
+    env = deployed(tmp_path, ISAAC_LAB.replace("{ranges:", f"{{{last}, ranges:"))
+    assert env_from(env).described().facts.command_ranges == ((-1, 2), (-1, 1), (-3, 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "command", "missing"),
+    [
+        ("omni.isaac.lab.envs.mdp.observations:base_ang_vel", "UniformVelocityCommand", []),
+        ("unitree_rl_lab.tasks.ours.mdp.observations:base_ang_vel", "Velocity", ["observations"]),
+        ("isaaclab_tasks.ours:base_ang_vel", "UniformVelocityCommand", ["observations"]),
+        ("isaaclab.envs.mdp.observations:generated_commands", "UniformVelocityCommand", []),
+        ("isaaclab.mdp:generated_commands", "UniformPose2dCommand", ["command", "observations"]),
+    ],
+)
+def test_only_stock_code_is_known_by_its_name(tmp_path, function, command, missing):
+    config = ISAAC_LAB.replace("{ranges:", f"{{class_type: 'isaaclab.mdp:{command}', ranges:")
+    config += f"    more: {{func: '{function}', params: {{command_name: base_velocity}}}}"
+    assert sorted(env_from(deployed(tmp_path, config)).found().missing) == missing
+
+
+def test_a_teams_own_action_is_described_by_hand(tmp_path):
+    env = deployed(tmp_path, ISAAC_LAB.replace("isaaclab.mdp:JointVel", "ours:JointVel"))
+    with pytest.raises(GateError, match=r"env.action_scale.*ours:JointVel.*`velocity_joints`"):
+        opened(env)
+    rig = rig_of(env | {"action_scale": [1, 1, 5, 5], "velocity_joints": ["rl", "rr"]})
+    assert rig.drive.targets(np.ones(4)) == pytest.approx([1.1, 1.1, 5, 5])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key"),
+    [
+        ("damping: 2,", "damping: 2, max_delay: 20,", "rear.max_delay"),
+        ("damping: 2,", "damping: 2, velocity_limit_sim: 0.1,", "rear.velocity_limit_sim"),
+        ("damping: 2,", "damping: 2, class_type: 'isaaclab.pd:DCMotor',", "rear.class_type"),
+        ("ours:feet", "ours:hands", "observations.policy.own"),
+        ("decimation", "rewards: {alive: 2}\ndecimation", None),
+    ],
+)
+def test_a_candidate_cannot_differ_in_what_is_not_modelled(tmp_path, old, new, key):
+    config = ISAAC_LAB + "    own: {func: 'ours:feet'}"
+    for run, text in (("new", config.replace(old, new)), ("old", config)):
+        (tmp_path / run).mkdir()
+        env = env_from(deployed(tmp_path / run, text, observations=["joint_pos"]))
+    paths = tmp_path / "old/policy.pt", tmp_path / "new/policy.pt"
+    if key is None:
+        assert env.for_candidate(*paths)[0].deploy == tmp_path / "new/deploy.yaml"
+    else:
+        with pytest.raises(GateError, match=rf"differ in \S*{key}, which"):
+            env.for_candidate(*paths)
+
+
+def test_isaac_labs_limits_and_armature_serve_a_scene_without_its_own(tmp_path):
     model = rig_of(deployed(tmp_path, ISAAC_LAB, xml=BARE.replace(' armature="0.02"', ""))).model
     assert model.actuator_forcerange[:, 1].tolist() == [9, 9, 8, 8]
     assert model.dof_armature[6:].tolist() == [0.5] * 4
@@ -204,7 +271,7 @@ def test_stock_names_in_a_deploy_yaml_mean_what_env_yaml_says(tmp_path):
     env = env_from(deployed(tmp_path, config))
     assert set(env.found().missing) == {"observations", "action_offset"}
     (tmp_path / "env.yaml").write_text(
-        "observations: {policy: {joint_pos: {func: 'mdp:joint_pos_rel'}}}\n"
+        "observations: {policy: {joint_pos: {func: 'isaaclab.mdp:joint_pos_rel'}}}\n"
         "actions: {joint_pos: {use_default_offset: true}}"
     )
     facts = env.described().facts
@@ -243,8 +310,9 @@ def test_what_holosoma_keeps_in_python_is_missing_until_it_is_given(tmp_path):
         (RL_SAR.replace("actions]", "'own.py:term']"), "`own.py:term` is none that robustgate"),
         (DEPLOY.replace("joint_pos_rel", "'own.py:term'"), "`own.py:term` is none that robustgate"),
         (DEPLOY.replace("[10, 20, 30, 40]", "[0, 0, 0, 0]"), "stiffness: it is 0 for every joint"),
-        (ISAAC_LAB.replace("mdp:joint_pos_rel", "own:feet"), "`joint_pos` is computed by feet"),
-        (ISAAC_LAB.replace("JointVelocity", "JointEffort"), "wheels: it is a JointEffortAction"),
+        (ISAAC_LAB.replace("joint_pos_rel", "feet"), "`joint_pos` is computed by .*:feet"),
+        (ISAAC_LAB.replace("isaaclab.mdp:joint", "ours:joint"), "computed by ours:joint_pos_rel"),
+        (ISAAC_LAB.replace("JointVelocity", "JointEffort"), "a JointEffortAction.*no `deploy`"),
         (ISAAC_LAB.replace("[r.], stiff", "[tail], stiff"), "rear.joint_names_expr.*'tail'"),
         (ISAAC_LAB.replace("stiffness: 0", "stiffness: null"), "env.stiffness.*USD"),
         ("seed: 1", "known layout.*Isaac Lab.*rl_sar.*booster_gym.*holosoma"),

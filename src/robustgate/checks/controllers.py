@@ -9,6 +9,7 @@ from robustgate.checks.base import Requirement
 from robustgate.checks.returns import CleanReturn, Cvar
 from robustgate.config.base import is_import_path
 from robustgate.core.errors import GateError
+from robustgate.envs.robot.layouts import require_same_unused
 from robustgate.envs.robot.task import Split
 from robustgate.threats.base import STEPS, Threat
 
@@ -53,6 +54,7 @@ def without_terms(measured: Check, lacked: Collection[str]) -> Check:
 
 
 def require_comparable(measured: Requirement, runner: Runner, ours: Split, theirs: Split) -> None:
+    require_same_unused(ours.unused, theirs.unused, "the configs of the candidate and the baseline")
     attack = attack_of(measured)
     threats = [attack, *(threat for threat, _ in attack.earlier)] if attack else []
     for threat in threats:

@@ -181,20 +181,26 @@ def _make_servos(
                 f"a second actuator holds the joint {model.joint(shared[0]).name}, and its force "
                 "would add to that of the PD gains. Leave one actuator on each joint."
             )
-    gear, gain = model.actuator_gear[joints.outputs, 0], model.actuator_gainprm[motors, 0]
-    takes_a_target = np.logical_or(*_servo_kinds(model, motors))
-    is_torque_limit = model.actuator_ctrllimited[controls] & ~takes_a_target
     # The joint's limit becomes the actuator's too: an implicit integrator heeds only that one.
-    limits = _narrower(
-        torque_limits(model, joints),
-        _limits(is_torque_limit, model.actuator_ctrlrange[controls], gear * gain),
-    )
+    limits = limits_in_scene(model, joints)
     is_limited = np.isfinite(limits).all(1)
     model.actuator_forcelimited[motors] = is_limited
     model.actuator_forcerange[motors] = np.where(is_limited[:, None], limits, 0)
     model.actuator_ctrllimited[controls], model.actuator_gear[joints.outputs, 0] = False, 1
     model.actuator_biastype[motors] = mujoco.mjtBias.mjBIAS_AFFINE
     model.actuator_biasprm[motors, :3] = np.stack([0 * damping, -stiffness, -damping], 1)
+
+
+def limits_in_scene(model: mujoco.MjModel, joints: JointSet) -> np.ndarray:
+    """The torque limits before motors become servos, when a control's range is one too."""
+    motors, controls = joints.actuators, joints.controls
+    gear, gain = model.actuator_gear[joints.outputs, 0], model.actuator_gainprm[motors, 0]
+    takes_a_target = np.logical_or(*_servo_kinds(model, motors))
+    is_torque_limit = model.actuator_ctrllimited[controls] & ~takes_a_target
+    return _narrower(
+        torque_limits(model, joints),
+        _limits(is_torque_limit, model.actuator_ctrlrange[controls], gear * gain),
+    )
 
 
 def torque_limits(model: mujoco.MjModel, joints: JointSet) -> np.ndarray:

@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from robustgate.core.errors import GateError
-from robustgate.envs.anatomy import is_fixed, solid_geoms
+from robustgate.envs.anatomy import driven_joints, is_fixed, is_servo, solid_geoms
 from robustgate.envs.model_fields import SharedModel
 from robustgate.envs.robot.description import Description
 from robustgate.envs.robot.drive import Drive
@@ -21,6 +21,7 @@ _DEEPEST, _HIGHEST, _CLEARANCE = -0.03, 0.1, 0.01  # metres from the ground to t
 _MILLIMETRES, _MOST_LIFT = 3, 5.0  # decimals of a start on the floor, and metres
 _TURNED = math.cos(math.radians(45))
 _FILTERS = (int(mujoco.mjtDyn.mjDYN_FILTER), int(mujoco.mjtDyn.mjDYN_FILTEREXACT))
+LIMP = "hang limp"
 
 
 class Rig:
@@ -36,6 +37,8 @@ class Rig:
                 "robot could neither walk nor fall. Give it a <freejoint/> in place of any others."
             )
         self.root_qpos, self.root_dof = int(model.jnt_qposadr[root]), int(model.jnt_dofadr[root])
+        self.idle = _idle(scene, self.joints, self.base)
+        """The actuated joints that the policy lacks, under what becomes of them."""
         self.default_pose = _default_pose(model, self.joints, facts)
         fit_motors(model, self.joints, facts, self.default_pose)
         self.notes = _set_physics_step(model, facts)
@@ -160,6 +163,19 @@ class Rig:
 def down_in(model: mujoco.MjModel) -> np.ndarray:
     size = np.linalg.norm(model.opt.gravity)
     return model.opt.gravity / size if size else np.array([0.0, 0.0, -1.0])
+
+
+def _idle(scene: Scene, joints: JointSet, base: int) -> dict[str, list[str]]:
+    model, found = scene.model, dict[str, list[str]]()
+    servos = is_servo(model, np.array(scene.motors))
+    for motor, name, is_held in zip(scene.motors, scene.joint_names(), servos, strict=True):
+        if motor not in joints.actuators:
+            roots = model.body_rootid[model.jnt_bodyid[driven_joints(model, motor)]]
+            state = "hold their start" if is_held else LIMP
+            found.setdefault(state if base in roots else "move no joint of the robot", []).append(
+                name
+            )
+    return found
 
 
 def _set_physics_step(model: mujoco.MjModel, facts: Description) -> list[str]:

@@ -15,7 +15,13 @@ from pydantic import Field, model_validator
 from robustgate.config.base import FilePath, KeyFault, NonNegative, Positive
 from robustgate.core.errors import GateError, shown
 from robustgate.envs.robot.description import Description, FallRule
-from robustgate.envs.robot.layouts import Deploy, configs_among, policy_named_in, read_deploy
+from robustgate.envs.robot.layouts import (
+    Deploy,
+    configs_among,
+    policy_named_in,
+    read_deploy,
+    require_same_unused,
+)
 from robustgate.envs.robot.layouts.configs import Config
 from robustgate.envs.settings import EnvSpec
 
@@ -109,7 +115,7 @@ class RobotEnv(Description, EnvSpec):
         old, new = (read_deploy(each, self._written, scene) for each in (self.deploy, own))
         if _contents(old) == _contents(new):
             return self, ""
-        _require_not_overridden(self.deploy, own, self._written, scene)
+        _require_no_hidden_change(self.deploy, own, self._written, scene)
         env = self.model_copy(update={"deploy": own, "command": old.facts.command})
         return env, f"the candidate runs with the gains and scales of its own {shown(own)}."
 
@@ -161,22 +167,23 @@ def _own_config(deploy: Path | None, released: Path, candidate: Path) -> Path | 
     return found[0] if found else None
 
 
-def _own_facts(config: Path, written: Mapping[str, object], scene: Scene) -> Description:
+def _on_its_own(config: Path, written: Mapping[str, object], scene: Scene) -> Deploy:
     """Read it with as few of the victim file's keys as it can be read with."""
     for keys in ((), ("observations",), ("observations", "joints", "motion")):
         with suppress(GateError):
-            return read_deploy(config, {x: written[x] for x in keys if x in written}, scene).facts
-    return read_deploy(config, written, scene).facts
+            return read_deploy(config, {x: written[x] for x in keys if x in written}, scene)
+    return read_deploy(config, written, scene)
 
 
-def _require_not_overridden(
+def _require_no_hidden_change(
     deploy: Path, own: Path, written: Mapping[str, object], scene: Scene
 ) -> None:
-    """A key of the victim file would hide what the candidate's config has changed."""
-    old, new = (_own_facts(each, written, scene) for each in (deploy, own))
+    """A key of the victim file would hide a change, and so would one that is not modelled."""
+    old, new = (_on_its_own(each, written, scene) for each in (deploy, own))
+    require_same_unused(new.unused, old.unused, f"the candidate's {shown(own)} and {shown(deploy)}")
     for key in written:
         is_task = key in ("command", "command_ranges", "motion")
-        if not is_task and getattr(old, key) != getattr(new, key):
+        if not is_task and getattr(old.facts, key) != getattr(new.facts, key):
             raise GateError(
                 f"the candidate's {shown(own)} changes `{key}`, and the victim file's `env.{key}` "
                 "would hide that. Remove the key, or give the candidate a victim file of its own."

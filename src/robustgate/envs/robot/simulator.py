@@ -80,7 +80,8 @@ class Robot(Simulator):
         self.rest_action = rig.drive.rest_action.astype(np.float32)
         self.action_names = tuple(rig.drive.names)
         self.layout = layout_of(self.readers, sizes, deploy.facts)
-        self.notes = (*deploy.notes, *scene.notes, *rig.notes, *self._remarks(scene))
+        self.notes = (*deploy.notes, *scene.notes, *rig.notes, *self._remarks())
+        self.unused = deploy.unused
         motion = [deploy.facts.motion.file] if deploy.facts.motion else []
         self.scene_files, self.data_files = scene.files, (*scene.files, *deploy.files, *motion)
         own = [x.term.term.rpartition(":")[0] for x in self.readers if x.term.is_own]
@@ -97,13 +98,10 @@ class Robot(Simulator):
                 f"{self.steps * control_dt:g} s. Raise `env.seconds`."
             )
 
-    def _remarks(self, scene: Scene) -> Iterator[str]:
+    def _remarks(self) -> Iterator[str]:
         rig = self.rig
-        if idle := len(scene.motors) - len(rig.joints.names):
-            yield (
-                f"{idle} of the scene's actuators are not among the policy's joints. Position "
-                "actuators hold their start, and motors are limp."
-            )
+        for state, names in rig.idle.items():
+            yield f"these joints are not the policy's, and {state}: {', '.join(names)}."
         if not np.isfinite(torque_limits(rig.model, rig.joints)).all():
             yield "some joints have no torque limit, unlike a real robot's. Set `env.torque_limit`."
         if rig.reference and self.steps < rig.reference.decisions:

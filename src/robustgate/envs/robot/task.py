@@ -39,6 +39,8 @@ class Split:
     """The key and size of each, in order, and whether it comes from a sensor."""
     joints: list[str]
     software: dict[str, str]
+    unused: dict[str, str]
+    """A digest of each key of its deploy config that is not modelled."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -67,6 +69,7 @@ def split_of(environment: Environment) -> Split | None:
         [[x.key, int(x.low.size), not x.is_given] for x in environment.sensors.parts],
         list(rig.joints.names),
         {name: _version(name) for name in ("mujoco", "robustgate")},
+        dict(robot.unused),
     )
 
 

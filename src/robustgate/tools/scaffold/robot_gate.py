@@ -47,6 +47,12 @@ _UPRIGHT = """\
     over: max
     max: 20  # degrees, in every episode
 """
+_HEADING = """\
+  - name: {name}
+{env}    check: violation_rate
+    violation: {{signal: turned, above: {most:g}, below: -{most:g}}}  # rad, to either side
+    max: 10%
+"""
 _FALLS = """\
   - name: {name}
 {env}    check: violation_rate
@@ -62,6 +68,9 @@ _BREAKING_POINT = """\
     min: {least:g}
 """
 _IT_IS_TOLD_TO_STAND = "reason: It is told to stand. Other requirements make it walk."
+_IT_MUST_MOVE_TOO = "reason: The requirement before this one makes it move."
+_MOST_DRIFT = 1.0
+"""In radians, with no turn in the command. It is the least that counts as a turn when told to."""
 _SECONDS, _SECONDS_BEFORE = 4, 2  # of one command, and of the command before it
 _SHOVE, _LAG, _FRICTION, _WEAKNESS = 0.5, 20, 0.5, 0.1
 _Env = Mapping[str, object]
@@ -97,10 +106,11 @@ class RobotGate:
         if not task.robot.rig.facts.command_ranges:
             yield (
                 "note: no file gives the commands that it was trained on, so the gate tries modest "
-                f"ones: {low[0]:g} to {high[0]:g} m/s, and turns of {high[2]:g} rad/s. If it "
-                "was not trained on one of them, remove that requirement."
+                f"ones: {low[0]:g} to {high[0]:g} m/s, {high[1]:g} m/s sideways, and turns of "
+                f"{high[2]:g} rad/s. If it was not trained on one, remove its requirements."
             )
-        tried = {"stand": task.can_stand, "walk backwards": low[0], "turn": low[2] or high[2]}
+        tried = {"stand": task.can_stand, "walk backwards": low[0]}
+        tried |= {"walk sideways": low[1] or high[1], "turn": low[2] or high[2]}
         if left_out := [what for what, is_tried in tried.items() if not is_tried]:
             yield f"note: by its command ranges, the gate does not make it {' or '.join(left_out)}."
 
@@ -138,30 +148,41 @@ class RobotGate:
     def _commands(self) -> Iterator[str]:
         """One requirement for each, since a mean over a schedule would hide the one it ignores."""
         task, half = self.task, "half of what is asked"
-        (back, _, clockwise), (forward, _, anticlockwise) = task.reach.tolist()
+        (back, right, clockwise), (forward, left, anticlockwise) = task.reach.tolist()
         rest, ahead = [0, 0, 0], [forward, 0, 0]
 
         def changing(first: Sequence[float], second: Sequence[float]) -> _Env:
             schedule = [{"at": 0, "value": first}, {"at": _SECONDS_BEFORE, "value": second}]
             return {"command": schedule, "seconds": _SECONDS_BEFORE + _SECONDS}
 
+        def keeps_heading(name: str, env: _Env) -> str:
+            return _HEADING.format(name=name, env=self._env(env), most=_MOST_DRIFT)
+
         if task.can_stand:
             stands = self._signal("Stands still", self._standing, "max distance", "max", 0.5)
-            yield f"{stands}    {_IT_IS_TOLD_TO_STAND}\n"
+            for text in (stands, keeps_heading("Stands without turning", self._standing)):
+                yield f"{text}    {_IT_IS_TOLD_TO_STAND}\n"
         if task.can_stand and forward:
             least, most = forward * _SECONDS / 2, forward * (_SECONDS_BEFORE + _SECONDS / 4)
             yield self._signal("Starts", changing(rest, ahead), "last progress", "min", least, half)
             why = f"of which it is asked to walk {forward * _SECONDS_BEFORE:g}"
             yield self._signal("Stops", changing(ahead, rest), "max distance", "max", most, why)
+            straight = keeps_heading("Stops without turning", changing(ahead, rest))
+            yield f"{straight}    {_IT_IS_TOLD_TO_STAND}\n"
         steady = [
             ("Walks backwards", "progress", back, [back, 0, 0]),
+            ("Walks to the left", "progress", left, [0, left, 0]),
+            ("Walks to the right", "progress", right, [0, right, 0]),
             ("Turns left", "turned", anticlockwise, [forward, 0, anticlockwise]),
             ("Turns right", "turned", clockwise, [forward, 0, clockwise]),
         ]
         for name, signal, speed, command in steady:
             if speed:
-                env, least = {"command": command, "seconds": _SECONDS}, abs(speed) * _SECONDS / 2
-                yield self._signal(name, env, f"last {signal}", "min", least, half)
+                env, asked = {"command": command, "seconds": _SECONDS}, abs(speed) * _SECONDS
+                yield self._signal(name, env, f"last {signal}", "min", asked / 2, half)
+                name, why = f"{name} without overshooting", "half more than is asked"
+                bounded = self._signal(name, env, f"last {signal}", "max", 1.5 * asked, why)
+                yield f"{bounded}    {_IT_MUST_MOVE_TOO}\n"
 
     @property
     def _load(self) -> float:

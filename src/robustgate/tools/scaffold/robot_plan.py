@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
+from robustgate.envs.robot.rig import LIMP
 from robustgate.envs.robot.simulator import Robot
 from robustgate.evaluation.runner import Runner
 from robustgate.tools.scaffold.diagnosis import Diagnosis, diagnose
@@ -22,6 +23,13 @@ None of the {tried} usual mistakes that were tried is the cause on its own{untri
   3. The observation: its terms, their order, scales or history. Now {layout}.
   4. The gains, the action's scale, the default pose or the control period.
   5. A normaliser that the export lost."""
+_HOLD_THEM = """\
+warning: these joints of the scene hang limp, since the policy does not have them: {joints}.
+  Its verdicts are about another robot, unless the real one leaves them limp too.
+  - If the real robot lacks them, give that robot's scene.
+  - If its runner holds them, list them after the policy's under `env.joints` in {file}, and give
+    `stiffness`, `damping` and `default_pose` for all. Then name the policy's own under
+    `env.action_joints`, and as the `joints` of each term of `observations` that reads joints."""
 
 
 def try_robot(
@@ -34,6 +42,8 @@ def try_robot(
     walk = Walk.take(under(runner, task.walking), episodes)
     gate = RobotGate(walk, task, has_max_steps=bool(runner.loaded.spec.env.max_steps))
     remarks = [walk.told, *gate.remarks()]
+    if limp := task.robot.rig.idle.get(LIMP):
+        remarks.append(_HOLD_THEM.format(joints=", ".join(limp), file=file))
     if not walk.went_well:
         runner.announce("trying the usual mistakes")
         remarks += _advice(diagnose(runner, task, say), task, file)

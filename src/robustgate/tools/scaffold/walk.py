@@ -16,7 +16,7 @@ from robustgate.evaluation.rollout import Step, roll_out
 from robustgate.evaluation.runner import Runner
 from robustgate.formats.load import load_completed
 
-_MODEST = np.array([[-0.3, 0, -0.5], [0.5, 0, 0.5]])
+_MODEST = np.array([[-0.3, -0.5, -0.5], [0.5, 0.5, 0.5]])
 _SLOWEST, _FASTEST = 0.1, 0.5  # m/s or rad/s
 _OF_A_STATUE = 0.6
 """The share of the error of a robot that holds still, which one that does its task may have."""
@@ -48,6 +48,7 @@ class Task:
         ends = ends_of(*facts.command_ranges) if facts.command_ranges else _MODEST
         ends = np.stack([ends[0].clip(-_FASTEST, 0), ends[1].clip(0, _FASTEST)])
         ends[1, 0] = max(ends[1, 0], self._slowest_trained)
+        ends[:, 1] *= self.can_stand  # a step sideways has no forward speed
         return np.where(np.abs(ends) >= _SLOWEST, ends, 0)
 
     @property

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from robustgate.config.document import Document
 from robustgate.core.errors import GateError, shown
+from robustgate.core.project import digest
 from robustgate.envs.robot.description import Description
 from robustgate.envs.robot.layouts.configs import Config, Section, load_config
 
@@ -44,6 +45,8 @@ class Deploy:
     files: tuple[Path, ...] = ()
     missing: Mapping[str, str] = field(default_factory=dict)
     """For each key of `env` that no file gives, what to give and where the project keeps it."""
+    unused: Mapping[str, str] = field(default_factory=dict)
+    """A digest of each key that was not used, and is not known to leave the controller alone."""
 
 
 def _under(config: object, dotted: str) -> list[Any]:
@@ -97,7 +100,18 @@ def read_deploy(path: Path, written: Mapping[str, Any], scene: Scene) -> Deploy:
         description = Document(facts).validate(Description, facts)
     except GateError as error:
         raise GateError(f"{shown(path)}: {error}") from None
-    if unused := ", ".join(section.unused()):
-        reading.notes.append(f"these keys of the deploy config were not used: {unused}.")
+    if unused := {key: digest(repr(value))[:12] for key, value in section.unused()}:
+        reading.notes.append(f"these keys of the deploy config were not used: {', '.join(unused)}.")
     missing = {key: why for key, why in reading.missing.items() if key not in written}
-    return Deploy(description, tuple(reading.notes), (path, *reading.files), missing)
+    return Deploy(description, tuple(reading.notes), (path, *reading.files), missing, unused)
+
+
+def require_same_unused(ours: Mapping[str, str], theirs: Mapping[str, str], whose: str) -> None:
+    """Two releases that differ only there would play the same episodes."""
+    if keys := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
+        raise GateError(
+            f"{whose} differ in {', '.join(keys)}, which robustgate does not model, so no episode "
+            "would show that change. If it does not reach the deployed controller, give both "
+            "configs the same there. If it does, state its effect under `env` or as a fault, such "
+            "as `latency`, and gate the candidate by a victim file of its own."
+        )

@@ -121,7 +121,7 @@ class Section:
     """A mapping of a config. It names the key that is wrong, and knows those that were not used."""
 
     def __init__(self, values: Config, above: str = "") -> None:
-        self.values, self._above = values, above
+        self.values, self.above = values, above
         self._taken: set[str] = set()
         self._sections: dict[str, Section] = {}
 
@@ -129,14 +129,14 @@ class Section:
         return self.values.get(key) is not None
 
     def fault(self, key: str, message: str) -> GateError:
-        return GateError(f"{self._above}{key}: {message}")
+        return GateError(f"{self.above}{key}: {message}")
 
     def take(self, key: str, read: Callable[[Any], Any], default: Any = _REQUIRED) -> Any:
         """`null` counts as absent."""
         self._taken.add(key)
         if key not in self:
             if default is _REQUIRED:
-                raise GateError(f"the key '{self._above}{key}' is missing")
+                raise GateError(f"the key '{self.above}{key}' is missing")
             return default
         try:
             return read(self.values[key])
@@ -150,7 +150,7 @@ class Section:
             return value or {}
 
         values = self.take(key, read, {} if optional else _REQUIRED)
-        return self._sections.setdefault(key, Section(values, f"{self._above}{key}."))
+        return self._sections.setdefault(key, Section(values, f"{self.above}{key}."))
 
     def sections(self) -> dict[str, "Section"]:
         values = self.values.items()
@@ -161,7 +161,14 @@ class Section:
         self._taken.update(keys)
         self._sections = {key: x for key, x in self._sections.items() if key not in keys}
 
-    def unused(self) -> Iterator[str]:
-        yield from (f"{self._above}{x}" for x in self.values if x in self and x not in self._taken)
+    def leave(self, key: str) -> None:
+        """This key was looked at, and could not be honoured."""
+        self._taken.discard(key)
+        self._sections.pop(key, None)
+
+    def unused(self) -> Iterator[tuple[str, object]]:
+        for key, value in self.values.items():
+            if key in self and key not in self._taken:
+                yield f"{self.above}{key}", value
         for section in self._sections.values():
             yield from section.unused()

@@ -30,6 +30,7 @@ def _decoded(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def read(config: Section, reading: Reading) -> Config:
     config.ignore("robot_urdf", "robot_urdf_path", "wandb_run_path", "iteration")
+    config.ignore("experiment_config")  # a record of the training, which its runner never reads
     names = config.take("dof_names", _decoded(list_of(text)))
     each = _decoded(spread(len(names)))
     ranges = config.take("command_ranges", _decoded(lambda value: dict(value or {})), {})

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from robustgate.core.errors import GateError
-from robustgate.envs.robot.joints import JointSet, matches
+from robustgate.envs.robot.joints import JointSet, limits_in_scene, matches
 from robustgate.envs.robot.layouts.configs import (
     Config,
     Section,
@@ -33,6 +34,17 @@ TERMS = {
 """The term that each of its functions computes."""
 _ACTIONS = {"JointPositionAction": False, "JointVelocityAction": True}
 _GAINS = ("stiffness", "damping")
+_PLAIN_MOTORS = ("ImplicitActuator", "IdealPDActuator")
+_NO_LIMIT = 1e9  # as Isaac Lab writes it
+_TRACKING = r"(whole_body_tracking|unitree_rl_lab|robot_lab)\..*\b(tracking|mimic|beyondmimic)"
+_STOCK = (
+    r"(isaaclab|omni\.isaac\.(lab|orbit)|mjlab)\..+",
+    rf"{_TRACKING}\.mdp\.observations\.motion_\w+",
+    r"unitree_rl_lab\.tasks\.locomotion\.mdp\.observations\.gait_phase",
+    r"robot_lab\..*\.velocity\.mdp\.observations\.(phase|joint_pos_rel_without_wheel)",
+    r"robot_lab\..*\.velocity\.mdp\.commands\.UniformThresholdVelocityCommand",
+)
+"""Where the functions and classes that are known by name live. Teams add theirs to forks."""
 
 Action = tuple[Sequence[Any], bool, Sequence[Any], Sequence[Any], Sequence[Any]]
 """Its joints, whether it sets their speeds, and the scale, offset and clip of each."""
@@ -40,6 +52,12 @@ Action = tuple[Sequence[Any], bool, Sequence[Any], Sequence[Any], Sequence[Any]]
 
 def function_of(section: Section, key: str = "func") -> str:
     return re.split("[:.]", section.take(key, str, ""))[-1]
+
+
+def stock_name(section: Section, key: str = "func") -> str:
+    """Nothing for a team's own, which may compute anything under a stock name."""
+    path = section.take(key, str, "").replace(":", ".")
+    return function_of(section, key) if any(re.fullmatch(x, path) for x in _STOCK) else ""
 
 
 def policy_terms(config: Section) -> dict[str, Section]:
@@ -77,13 +95,21 @@ def read(config: Section, reading: Reading) -> Config:
         "start_height": start.take("pos", list_of(number, 3))[2],
         "action_clip": agent.take("clip_actions", number, None),
         **_motors(motors, joints, reading),
-        **_actions(config.section("actions"), dict(zip(joints, pose, strict=True))),
+        **_actions(config.section("actions"), dict(zip(joints, pose, strict=True)), reading),
     }
-    for command in commands.values():
+    for name, command in commands.items():
         if "motion_file" in command:
             facts["motion"] = _motion(command, reading)
-        elif "lin_vel_x" in (ranges := command.section("ranges", optional=True)):
-            facts |= commanded(ranges)
+        elif _is_velocity(command):
+            # A curriculum starts from `ranges`, and widens them as far as `limit_ranges`.
+            key = "limit_ranges" if "limit_ranges" in command else "ranges"
+            facts |= commanded(command.section(key))
+            if "class_type" in command and not stock_name(command, "class_type"):
+                reading.assume(
+                    "observations",
+                    f"the command {name} is a {command.take('class_type', str)}, which is taken "
+                    "to give the forward speed, the sideways speed and the turn.",
+                )
     if "observations" not in reading.written:
         facts |= _observations(config, joints, reading)
     # All else is about training: rewards, events, noise, terrain and the simulator's own settings.
@@ -93,6 +119,11 @@ def read(config: Section, reading: Reading) -> Config:
     read = {"scene", "actions", "observations"} - reading.written.keys()
     config.ignore(*config.values.keys() - read)
     return facts
+
+
+def _is_velocity(command: Section) -> bool:
+    is_so_named = "class_type" not in command or "Vel" in function_of(command, "class_type")
+    return is_so_named and "lin_vel_x" in command.section("ranges", optional=True)
 
 
 def _patterns(value: object) -> list[str]:
@@ -143,17 +174,18 @@ def _joints(motors: list[Section], reading: Reading) -> list[str]:
 
 
 def _motors(motors: list[Section], joints: list[str], reading: Reading) -> Config:
-    """The scene stands for the real robot, so its own limits and armature come first."""
-    found: dict[str, dict[str, Any]] = {key: {} for key in (*_GAINS, "torque_limit", "armature")}
+    """The scene stands for the real robot, so its own armature comes first."""
+    keys = (*_GAINS, "armature", "effort_limit", "effort_limit_sim")
+    found: dict[str, dict[str, Any]] = {key: {} for key in keys}
     for motor in motors:
         own = _matched(motor, "joint_names_expr", joints)
-        motor.ignore("class_type", "effort_limit_sim", "velocity_limit", "velocity_limit_sim")
-        effort = "effort_limit" if "effort_limit" in motor else "effort_limit_sim"
-        is_learned = "network_file" in motor
-        for fact, key in zip(found, (*_GAINS, effort, "armature"), strict=True):
-            if not (is_learned and fact in _GAINS):
-                found[fact] |= zip(own, _by_pattern(motor, key, numbers, own, None), strict=True)
+        if stock_name(motor, "class_type") not in _PLAIN_MOTORS:
+            motor.leave("class_type")
+        for key in keys:
+            if not ("network_file" in motor and key in _GAINS):
+                found[key] |= zip(own, _by_pattern(motor, key, numbers, own, None), strict=True)
     listed = {key: [values.get(joint) for joint in joints] for key, values in found.items()}
+    efforts = np.array([listed.pop("effort_limit"), listed.pop("effort_limit_sim")], float)
     facts: Config = {key: values for key, values in listed.items() if None not in values}
     for key in sorted(set(_GAINS) - facts.keys()):
         reading.missing[key] = (
@@ -163,20 +195,49 @@ def _motors(motors: list[Section], joints: list[str], reading: Reading) -> Confi
     if "stiffness" in facts:
         reading.stiffness(motors[0], "stiffness", facts["stiffness"])
     model, chosen = reading.scene.model, JointSet.of(reading.scene, tuple(joints))
-    is_motor = model.actuator_biastype[chosen.actuators] == 0
-    limited = model.actuator_forcelimited[chosen.actuators], model.jnt_actfrclimited[chosen.ids]
-    if np.any([*limited, model.actuator_ctrllimited[chosen.controls] & is_motor]):
-        facts.pop("torque_limit", None)
     if model.dof_armature[chosen.dofs].any():
         facts.pop("armature", None)
-    return facts
+    return facts | _torque_limit(np.fmin.reduce(efforts, initial=_NO_LIMIT), chosen, reading)
 
 
-def _actions(actions: Section, pose: dict[str, float]) -> Config:
+def _torque_limit(allowed: np.ndarray, joints: JointSet, reading: Reading) -> Config:
+    """A joint gets no more than the scene allows, and no more than the config does."""
+    in_scene = np.abs(limits_in_scene(reading.scene.model, joints)).clip(max=_NO_LIMIT)
+    if not (allowed < in_scene.max(1)).any():
+        return {}
+    lowest = np.minimum(allowed, in_scene.min(1))
+    for are_named, what in (
+        (
+            (allowed < in_scene.max(1)) & (in_scene.max(1) < _NO_LIMIT),
+            "env.yaml's lower effort limit, and not the scene's",
+        ),
+        (lowest == _NO_LIMIT, "no torque limit, unlike a real robot's"),
+    ):
+        if names := ", ".join(compress(joints.names, are_named)):
+            reading.assume("torque_limit", f"these joints have {what}: {names}.")
+    return {"torque_limit": lowest.tolist()}
+
+
+def _actions(actions: Section, pose: dict[str, float], reading: Reading) -> Config:
     parts: list[Action] = []
     for name, action in actions.sections().items():
-        if (kind := function_of(action, "class_type")) not in _ACTIONS:
-            raise actions.fault(name, f"it is a {kind}, and a robot takes {' or '.join(_ACTIONS)}")
+        if not (kind := stock_name(action, "class_type")):
+            reading.missing["action_scale"] = (
+                f"The action `{name}` is a {action.take('class_type', text)}, whose code is the "
+                "team's own. If it sets joints' targets, give the radians for an action of 1, and "
+                "any `action_joints`, `action_offset`, `velocity_joints`, `target_clip` and "
+                "`target_filter`. Those then stand for all of the config's actions."
+            )
+            for each in actions.sections():
+                actions.leave(each)
+            return {}
+        if kind not in _ACTIONS:
+            raise actions.fault(
+                name,
+                f"it is a {kind}, and a robot takes {' or '.join(_ACTIONS)}. If its targets are a "
+                "fixed offset plus a scale times the action, describe the robot under `env` with "
+                "no `deploy`. Otherwise gate it in a Gymnasium environment of your own.",
+            )
         action.ignore("asset_name", "debug_vis")
         joints = _matched(action, "joint_names", list(pose))
         offset = _by_pattern(action, "offset", numbers, joints, 0)
@@ -212,12 +273,15 @@ def _observations(config: Section, joints: list[str], reading: Reading) -> Confi
     for name, term in group.sections().items():
         if term.take("modifiers", bool, False):
             reading.lacks_term(name, "has modifiers")
+            term.leave("modifiers")
         if shared is None and not term.take("flatten_history_dim", bool, True):
             is_flat = False
-        keys = _term(function_of(term), term.section("params", optional=True), config, joints)
+        keys = _term(stock_name(term), term.section("params", optional=True), config, joints)
         term.ignore("params", "noise", "history_length", "flatten_history_dim")
         if keys is None or ("body" in keys and not reading.has("body", keys["body"])):
-            reading.lacks_term(name, f"is computed by {function_of(term)} in a way that is unknown")
+            function = term.take("func", str, "no function")
+            reading.lacks_term(name, f"is computed by {function} in a way that is unknown")
+            group.leave(name)
             continue
         is_again = any(other["term"] == keys["term"] for other in terms)
         terms.append(
@@ -245,8 +309,7 @@ def _term(function: str, params: Section, config: Section, joints: list[str]) ->
         command = config.section("commands").section(params.take("command_name", text))
         if "motion_file" in command:
             return {"term": "motion_command"}
-        is_velocity = "lin_vel_x" in command.section("ranges", optional=True)
-        return {"term": "velocity_commands"} if is_velocity else None
+        return {"term": "velocity_commands"} if _is_velocity(command) else None
     if function == "height_scan":
         sensor = config.section("scene").section(params.section("sensor_cfg").take("name", text))
         return _scan(sensor, params.take("offset", number, 0.5))
@@ -269,7 +332,7 @@ def _scan(sensor: Section, offset: float) -> Config | None:
     if is_level is None:
         is_level = sensor.take("ray_alignment", text, "base") == "yaw"
     is_shifted = any(shift.take("pos", list_of(number, 3), [0])[:2])
-    if function_of(grid) != "grid_pattern" or is_shifted or not is_level:
+    if stock_name(grid) != "grid_pattern" or is_shifted or not is_level:
         return None
     return {
         "term": "height_scan",

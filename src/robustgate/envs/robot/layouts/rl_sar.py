@@ -89,6 +89,7 @@ def _over_its_base(file: Section, reading: Reading) -> Section:
     path = next(filter(Path.is_file, bases), bases[0])
     for base in reading.also(path).sections().values():
         own.values = base.values | own.values
+    own.above = ""  # a key is the same key in the next release's folder
     return own
 
 

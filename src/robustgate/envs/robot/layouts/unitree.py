@@ -21,6 +21,7 @@ from robustgate.envs.robot.layouts.isaac_lab import (
     function_of,
     joined_actions,
     policy_terms,
+    stock_name,
 )
 from robustgate.envs.robot.layouts.mjlab import STANDS_BELOW, cells
 from robustgate.envs.robot.layouts.reading import Reading, commanded
@@ -154,7 +155,7 @@ def _group(observations: Section) -> Section:
 
 
 def _observations(group: Section, trained: Section, reading: Reading, facts: Config) -> Config:
-    functions = {name: function_of(term) for name, term in policy_terms(trained).items()}
+    functions = {x: y for x, term in policy_terms(trained).items() if (y := stock_name(term))}
     terms, found = [], {}
     for name, term in group.sections().items():
         kind, params = _NAMES.get(name), term.section("params", optional=True)
