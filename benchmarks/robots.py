@@ -30,6 +30,35 @@ GO1 = {
         *("joint_pos_rel", "joint_vel", "last_action", "velocity_commands"),
     ],
 }
+BERKELEY_HUMANOID = {
+    "control_dt": 0.02,
+    "default_pose": "home",
+    "action_scale": 0.5,
+    "observations": [
+        *("base_lin_vel", "base_ang_vel", "projected_gravity", "velocity_commands"),
+        *("joint_pos_rel", "joint_vel", "last_action"),
+        {"term": "gait_phase", "period": "2/3", "legs": [0, 0.5]}
+        | {"waves": ["cos", "sin"], "from_zero": True},
+    ],
+}
+BOOSTER_T1 = {
+    "control_dt": 0.02,
+    "physics_dt": 0.001,
+    "default_pose": [-0.2, 0, 0, 0.4, -0.25, 0] * 2,
+    "stiffness": [200, 200, 200, 200, 50, 50] * 2,
+    "damping": [5, 5, 5, 5, 3, 3] * 2,
+    "spring_limit": [0, 0, 0, 0, 24, 15] * 2,
+    "action_scale": 1,
+    "action_clip": 1,
+    "start_height": 0.72,
+    "command_ramp": 1,
+    "target_filter": {"share": 0.2, "every": 0.002},
+    "observations": [
+        *("projected_gravity", "base_ang_vel", "velocity_commands"),
+        {"term": "gait_phase", "period": 1, "waves": ["cos", "sin"], "stops_below": 1e-5},
+        *("joint_pos_rel", {"term": "joint_vel", "scale": 0.1}, "last_action"),
+    ],
+}
 SENSOR_NOISE = {
     "base_ang_vel": 0.2,
     "projected_gravity": 0.05,
@@ -49,6 +78,17 @@ def victim(name: str) -> dict[str, object]:
         "g1_isaaclab": (
             {"format": "onnx", "checkpoint": folder / "exported/policy.onnx"},
             {"deploy": folder / "params/deploy.yaml"},
+        ),
+        "playground_bh": (
+            {
+                "format": "onnx",
+                "checkpoint": folder / "mujoco_playground/experimental/sim2sim/onnx/bh_policy.onnx",
+            },
+            BERKELEY_HUMANOID,
+        ),
+        "booster_t1": (
+            {"format": "torchscript", "checkpoint": folder / "deploy/models/T1.pt", "trust": True},
+            BOOSTER_T1,
         ),
     }[name]
     task = {"id": "robot", "scene": folder / "scene.xml", "command": [0.5, 0, 0]}

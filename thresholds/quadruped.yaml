@@ -22,7 +22,7 @@ requirements:
   - name: Carries half its own mass
     check: breaking_point
     fault: payload
-    levels: [4, 8, 32]
+    range: [4, 24]
     holds: {check: violation_rate, violation: terminated, max: 20%}
     min: 4
   - name: Keeps walking when its sensors are attacked

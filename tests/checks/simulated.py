@@ -1,6 +1,7 @@
 """Stands in for the simulator alone: the real judge runs on returns drawn from a distribution."""
 
 from contextlib import nullcontext
+from copy import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -49,6 +50,13 @@ class SimulatedRunner:
                 ]
         return {condition: self._records[condition][:episodes] for condition in conditions}
 
+    def resampled(self, **changes):
+        """On episodes of its own."""
+        other = copy(self)
+        other.sampling, other._records = self.sampling.model_copy(update=changes), {}
+        other.early_look = None
+        return other
+
     def first_episodes(self, condition, count):
         return self.records([condition], count)[condition]
 
@@ -59,6 +67,9 @@ class SimulatedRunner:
         return True
 
     def require_runnable(self, condition):
+        pass
+
+    def note_failures(self, records, rule, metric):
         pass
 
     def is_exact(self, condition):

@@ -71,7 +71,7 @@ def climb(result):
 
 @pytest.mark.parametrize(
     ("least", "verdict", "bracket"),
-    [(3, "pass", (4, 6)), (4.9, "pass", (4.9, 6)), (5.1, "fail", (4, 5.1))],
+    [(3, "pass", (5, 5.5)), (5.1, "fail", (5, 5.1))],
 )
 def test_the_bracket_holds_the_true_breaking_point_of_5(least, verdict, bracket):
     result = judged(min=least)
@@ -81,6 +81,7 @@ def test_the_bracket_holds_the_true_breaking_point_of_5(least, verdict, bracket)
     assert result.details["levels"][-1]["episodes"] == 32
 
 
+@pytest.mark.slow
 def test_an_attack_under_a_ratio_and_a_schedule():
     keys = {"attack": "fgsm", "objective": "policy", "range": [0, 1]}
     gate, holds = (
@@ -89,7 +90,8 @@ def test_an_attack_under_a_ratio_and_a_schedule():
     )
     full = gate.breaking_point(**keys, holds=holds).require(min=0.2)
     half = gate.breaking_point(**keys, holds=holds, temporal="first_half").measure()
-    assert (full.value, full.high, half.value, half.high) == (0.2, 0.4, 0.6, 0.8)
+    assert 0.3 <= full.value < 0.35 < full.high <= 0.4
+    assert 0.6 <= half.value < 0.7 < half.high <= 0.8
     assert half.verdict is None
     assert full.id == "breaking_point[victim-retention-fgsm-policy-full]"
 
@@ -97,13 +99,13 @@ def test_an_attack_under_a_ratio_and_a_schedule():
 def test_a_signal_under_holds():
     holds = {"check": "signal", "signal": "far", "over": "mean", "max": 0.5}
     result = judged(holds=holds, min=4)
-    assert (result.verdict, result.value, result.high) == ("pass", 4, 6)
-    assert "mean far at 6 kg: 1.000" in str(result)
+    assert (result.verdict, result.value, result.high) == ("pass", 5, 5.5)
+    assert "mean far at 5.5 kg: 1.000" in str(result)
 
 
 def test_recovering_at_a_higher_severity_gains_nothing():
     result = judged("band", min=8)
-    assert (result.verdict, result.value, climb(result)) == ("fail", 0, {0: "pass", 2: "fail"})
+    assert (result.verdict, result.value, result.high) == ("fail", 1.5, 1.6)
     assert judged("band", range=[3, 10], min=8).passed
 
 
@@ -146,8 +148,13 @@ def test_a_close_call_above_min_costs_one_look():
 
 def test_a_level_that_passes_after_an_undecided_one_does_not_count(monkeypatch):
     monkeypatch.setitem(HARM, "dip", lambda kg: (0.6, 7 / 32) if kg == 2 else (0.1, 1))
-    result = judged("dip", min=4)
+    result = judged("dip", range=None, levels=[2, 4], min=4)
     assert (result.verdict, result.value) == ("inconclusive", 0)
+
+
+def test_an_undecided_min_is_no_failure_though_the_next_level_fails():
+    result = judged("close", range=None, levels=[2, 8], min=4)
+    assert (result.verdict, result.value, result.high) == ("inconclusive", 2, 8)
 
 
 def test_an_error_at_any_level_is_red():
@@ -210,6 +217,6 @@ def test_the_reports_say_and_draw_the_bracket(tmp_path):
     result = judged(min=3, name="Carries a load", env={"max_steps": 2})
     write_reports(Run((result,)), tmp_path)
     assert str(read_run(tmp_path).results[0]) == str(result)
-    assert "(breaks between 4 and 6 kg)" in (tmp_path / "summary.md").read_text()
+    assert "(breaks between 5 and 5.5 kg)" in (tmp_path / "summary.md").read_text()
     page = (tmp_path / "index.html").read_text()
-    assert "breaks between 4 and 6 kg; needs 3 kg" in page.partition("Breaking points")[2]
+    assert "breaks between 5 and 5.5 kg; needs 3 kg" in page.partition("Breaking points")[2]

@@ -128,3 +128,15 @@ def test_an_aimed_push_fells_a_published_humanoid_that_random_ones_do_not(extern
     rates = [gate.violation_rate(**FALLS, fault=x, severity=1.4).measure() for x in ("push", AIMED)]
     assert rates[0].value <= 0.125 and rates[1].value >= 0.75
     assert "random moment and direction" in rates[0].sentence
+
+
+def test_an_aimed_breaking_point_is_where_the_spot_comes_in_reach():
+    """That is at 0.41. Beyond 0.59 the full severity overshoots the spot."""
+    gate = Gate({"format": "python", "factory": f"{__name__}:Idle", "env": f"{__name__}:Spot"})
+    holds = {"check": "violation_rate", "violation": {"signal": "gap", "below": 0.09}}
+    holds |= {"max": 0.1, "reason": "it is a toy"}
+    check = gate.breaking_point(fault={"name": "offset", "aim": "worst"}, range=[0, 1], holds=holds)
+    result = check.require(min=0.2)
+    assert (result.value, result.high) == (0.4, 0.42)
+    with pytest.raises(RequirementNotMet, match=r"^fail.*at 0\.42 that no longer held"):
+        check.require(min=0.9)

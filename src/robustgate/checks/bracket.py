@@ -27,7 +27,7 @@ class Level(Bounds):
 
 
 class BracketDetails(EpisodeDetails):
-    """With the worst episode of the last level that was tested."""
+    """With the worst episode of the level that broke, or else of the last that was tested."""
 
     threat: str = ""
     unit: str = ""
@@ -40,10 +40,15 @@ class BracketDetails(EpisodeDetails):
     held: Figure = None
     """The highest level up to which all were shown. None if the clean episodes were not."""
     broke: Figure = None
-    """The level that was shown to fail, if any."""
+    """The lowest level that was shown to fail, if any."""
     held_throughout: bool = False
     ending: str = "terminated"
     signal_unit: str = ""
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the bracket is no wider than a tenth of its value."""
+        return self.broke is not None and round(self.broke - 1.1 * (self.held or 0), 9) <= 0
 
     def quantity(self, outcome: Outcome, value: float, digits: int = 3) -> str:
         return severity_text(outcome.params, value)
@@ -101,8 +106,8 @@ class BracketDetails(EpisodeDetails):
             return f"held throughout the range, up to {held}"
         if self.broke is not None:
             return f"breaks between {budget_text(self.held)} and {self.amount(self.broke)}"
-        first = next(level for level in self.levels if level.severity > self.held)
-        return f"held up to {held}, not shown {self.where(first.severity)}"
+        higher = [level.severity for level in self.levels if level.severity > self.held]
+        return f"held up to {held}" + (f", not shown {self.where(higher[0])}" if higher else "")
 
     def basis(self, episodes: int) -> str:
         return f"{self.threat}: {self.bracket()}"

@@ -2,14 +2,15 @@
 
 Levels are tested in rising order, and none counts after the first that is not shown. A false claim
 therefore needs a false pass at the first level that is truly broken, and each level may spend the
-whole error.
+whole error. The bracket's top comes from a second fixed order, which falls for as long as levels
+fail. `placing` chooses both orders.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, SerializeAsAny, ValidationInfo
@@ -20,48 +21,31 @@ from robustgate.checks.cases import ALIASES
 from robustgate.checks.closed_loop import AtOneBudget, Attacked, closed_loop_checks
 from robustgate.checks.details import Details
 from robustgate.checks.judge import Judged, judge, require_runnable
+from robustgate.checks.placing import (
+    PLAIN,
+    SURE,
+    Order,
+    around_the_break,
+    rising,
+    rungs_of,
+    scouting,
+    spread,
+    under_the_worst_aim,
+)
 from robustgate.checks.wording import unit_of
 from robustgate.config.base import KeyFault, Listed, NonNegative, with_canonical_keys
 from robustgate.core.errors import GateError, at, unknown
 from robustgate.core.registry import canonical
+from robustgate.evaluation.aiming import Aim
 from robustgate.stats.decision import Verdict, episodes_needed
 from robustgate.stats.intervals import Interval
 from robustgate.threats.bounded import WORST, Objective
+from robustgate.threats.goal import Lead
 from robustgate.threats.model import AnyThreat
 from robustgate.threats.schedules import Temporal
 
 if TYPE_CHECKING:
     from robustgate.evaluation.runner import Runner
-
-_PARTS, _PARTS_IF_COSTLY = 5, 2
-
-
-def rising(levels: Iterable[float | None]) -> list[float]:
-    return sorted(set(filter(None, levels)))
-
-
-def spread(
-    low: float,
-    high: float,
-    required: float | None,
-    rounded: Callable[[float], float],
-    *,
-    is_costly: bool,
-) -> list[float]:
-    """Evenly over a range, with both ends and the `required` level, and without 0.
-
-    No episode has a say, so the choice spends no error.
-    """
-    parts = _PARTS_IF_COSTLY if is_costly else _PARTS
-    step = (high - low) / parts
-    given = rising([low, required, high])
-    inner = [low + step * index for index in range(1, parts)]
-    inner = [x for x in inner if required is None or abs(x - required) > step / 4]
-    # Harm need not be monotone, so a pass should rest on more than the required level alone.
-    if required and not (low or is_costly or any(each < required for each in inner)):
-        inner.append(required / 2)
-    return rising([*given, *(level for level in map(rounded, inner) if low < level < high)])
-
 
 _THREAT_KEYS = ("attack", "objective", "temporal")
 
@@ -137,25 +121,73 @@ class BreakingPoint(Requirement):
 
     @property
     def is_costly(self) -> bool:
-        """Whether each level trains an adversary of its own."""
-        return self.attack.training_steps(has_pixels=False) > 0
+        """Whether each level trains an adversary of its own, or searches for an aim."""
+        return self.attack.training_steps(has_pixels=False) > 0 or self.attack.has_aimed_part
+
+    def _rungs(self, has_pixels: bool) -> list[float]:
+        def rounded(level: float) -> float:
+            if step := self.attack.severity_step:
+                level = step * round(level / step)
+            return self.attack.rounded(level, digits=6, has_pixels=has_pixels)
+
+        low, high = self.range or (0, 0)
+        return rungs_of(low, high, rounded)
+
+    def _required_levels(self) -> list[float]:
+        """A delay of an even number of steps may be harmless where an odd one is not."""
+        if not ((step := self.attack.severity_step) and self.min and self.range):
+            return rising([self.min])
+        counts = range(math.ceil(self.range[0] / step), math.ceil(round(self.min / step, 9)))
+        return rising([self.min, *(float(count * step) for count in counts)])
 
     def severities(self, has_pixels: bool) -> list[float]:
-        """Above 0, in rising order."""
+        """Return the levels that need no scouting: above 0, in rising order."""
         if self.range is None:
             return rising([*(self.levels or ()), self.min])
         low, high = self.range
-        rounded = partial(self.attack.rounded, digits=6, has_pixels=has_pixels)
-        levels = spread(low, high, self.min, rounded, is_costly=self.is_costly)
-        # A delay of an even number of steps may be harmless where an odd one is not.
-        if not ((step := self.attack.severity_step) and self.min):
-            return levels
-        counts = range(math.ceil(low / step), int(self.min / step) + 1)
-        return rising([*levels, *(float(count * step) for count in counts)])
+        levels = spread(low, high, self.min, self._rungs(has_pixels), is_costly=self.is_costly)
+        return rising([*levels, *self._required_levels()])
+
+    def order(self, runner: Runner) -> Order:
+        """Scout for the break, unless the file names the levels or each of them is a training."""
+        has_pixels = bool(runner.shipped.sensors.images)
+        coarse, is_trained = self.severities(has_pixels), self.attack.training_steps(has_pixels)
+        # A search covers the milder severities only of the part that it aims.
+        if self.range is None or is_trained or (self.is_costly and not self.attack.is_aimed):
+            return Order(coarse)
+        rungs, glance = self._rungs(has_pixels), scouting(self.holds, runner)
+        if not self.is_costly:
+            plain = scouting(self.holds, runner, PLAIN)
+            return around_the_break(
+                coarse,
+                rungs,
+                self.min,
+                lambda severity: glance(self.at_level(severity)),
+                lambda severity: plain(self.at_level(severity)),
+            )
+        look, required = scouting(self.holds, runner, SURE, times=2), self._required_levels()
+
+        def search(severity: float, start: Lead | None) -> Lead:
+            trials = self.at_level(severity).following(start).plan(runner.shipped).trials
+            aimed = next(x for trial in trials for x in trial.conditions if x.threat)
+            with at(f"at the level {severity:.4g}"):
+                return Aim.model_validate(runner.prepare(aimed)["aim"]).as_lead()
+
+        return under_the_worst_aim(
+            rising([*self.range, *rungs, *required]),
+            required,
+            search,
+            lambda aim, severity: glance(self.struck(severity, aim)),
+            lambda aim, severity: look(self.struck(severity, aim)),
+        )
 
     def at_level(self, severity: float) -> AtOneBudget:
         threat = {"budget": severity} if severity else {"attack": None, "budget": None}
         return self.holds.model_copy(update=threat)
+
+    def struck(self, severity: float, aim: Lead | None) -> AtOneBudget:
+        """Return the level under this very aim, which can refute it and never show it."""
+        return self.at_level(severity).following(aim and aim.model_copy(update={"is_final": True}))
 
     def parts(self, has_pixels: bool = False) -> list[ClosedLoop]:
         return [self.at_level(severity) for severity in self.severities(has_pixels)]
@@ -177,72 +209,132 @@ class BreakingPoint(Requirement):
         has_pixels = bool(runner.shipped.sensors.images)
         for part in self.parts(has_pixels):
             require_runnable(part, runner)
+        return _concluded(self, _Climb(self, runner).run())
+
+
+@dataclass
+class _Climb:
+    check: BreakingPoint
+    runner: Runner
+    tested: dict[float, Judged] = field(default_factory=dict)
+
+    def run(self) -> dict[float, Judged]:
+        """Return the levels up to the first that is not shown, and those above it that fail."""
+        check = self.check
         # A ratio to the clean score has nothing to say of clean episodes.
-        clean = [] if type(self.holds).model_fields["attack"].is_required() else [0.0]
-        return _concluded(self, _climb(self, clean + self.severities(has_pixels), runner))
+        has_clean = not type(check.holds).model_fields["attack"].is_required()
+        coarse = check.severities(bool(self.runner.shipped.sensors.images))
+        order = Order(coarse)
+        if not has_clean or self._holds(check.at_level(0.0)):
+            order = check.order(self.runner)
+            self._ascend(order, coarse)
+        last = max(self.tested, default=0.0)
+        verdict = self.tested[last].verdict if self.tested else Verdict.PASS
+        if (above := [x for x in order.downward if x > last]) and verdict != Verdict.FAIL:
+            self._descend(above, order.felling)
+        if verdict == Verdict.INCONCLUSIVE and not check.is_costly:
+            if check.min and last < check.min:
+                self._probe(check.min)
+            elif not above and last < coarse[-1]:
+                self._probe(next(x for x in coarse if x > last))
+        return dict(sorted(self.tested.items()))
+
+    def _ascend(self, order: Order, coarse: Sequence[float]) -> None:
+        check = self.check
+        for severity in order.upward:
+            level = check.at_level(severity).following(order.starts.get(severity))
+            if self._holds(
+                level, self._is_hopeless if severity > (check.min or math.inf) else None
+            ):
+                continue
+            if severity in coarse or check.is_costly or not self.tested[severity].is_hollow:
+                return
+            del self.tested[severity]  # a rung so fine that it rounds to nothing
+
+    def _holds(self, level: AtOneBudget, gives_up: Callable[[Judged], bool] | None = None) -> bool:
+        self.tested[level.budget or 0.0] = found = self._judged(level, gives_up)
+        return found.verdict == Verdict.PASS
+
+    def _is_hopeless(self, found: Judged) -> bool:
+        """Whether the episodes that are left are unlikely to decide a level, either way."""
+        interval, threshold = found.interval, self.check.holds.threshold
+        if interval is None or threshold is None:
+            return False
+        needed = episodes_needed(interval, threshold, found.episodes)
+        # A first look is noisy, so it must be further from a verdict than a later one.
+        most = self.runner.sampling.episodes.max
+        return (needed or math.inf) > most * most / found.episodes and math.isfinite(
+            interval.high - interval.low
+        )
+
+    def _descend(self, severities: Sequence[float], aim: Lead | None) -> None:
+        """A false break needs a false failure at the first of these that truly holds."""
+        is_open = all(found.verdict == Verdict.PASS for found in self.tested.values())
+        for severity in severities:
+            found = self._judged(self.check.struck(severity, aim), self._is_hopeless)
+            if found.verdict != Verdict.FAIL:
+                if is_open:
+                    self.tested[severity] = replace(found, verdict=Verdict.INCONCLUSIVE)
+                return
+            self.tested[severity] = found
+
+    def _probe(self, severity: float) -> None:
+        """One look tells a plain failure from a want of episodes."""
+        if any(x <= severity and found.verdict == Verdict.FAIL for x, found in self.tested.items()):
+            return
+        found = self._judged(self.check.at_level(severity), lambda _: True)
+        if found.verdict == Verdict.FAIL:
+            self.tested[severity] = found
+
+    def _judged(
+        self, level: AtOneBudget, gives_up: Callable[[Judged], bool] | None = None
+    ) -> Judged:
+        with at(f"at the level {level.budget or 0:.4g}"):
+            is_claimed = bool(level.budget) and level.budget == self.check.min
+            finding = judge(level, self.runner, gives_up, has_controls=is_claimed)
+            if finding.verdict == Verdict.ERROR:
+                raise GateError(finding.notes[0])
+        return finding
 
 
-def _climb(check: BreakingPoint, severities: list[float], runner: Runner) -> dict[float, Judged]:
-    """Up to the first level that is not shown, and perhaps one more that is shown to fail."""
-    tested: dict[float, Judged] = {}
-    required = check.min or math.inf
-    unpromising = partial(_is_unpromising, check.holds, runner.sampling.episodes.max)
-    for severity in severities:
-        gives_up = unpromising if severity > required else None
-        tested[severity] = _judged(check, severity, runner, gives_up)
-        if tested[severity].verdict != Verdict.PASS:
-            break
-    higher = [level for level in severities if level > severity]
-    if tested[severity].verdict == Verdict.INCONCLUSIVE and higher and not check.is_costly:
-        # One look closes most brackets, and tells a plain failure from a want of episodes.
-        probed = check.min if check.min and severity < check.min else higher[0]
-        if (probe := _judged(check, probed, runner, lambda _: True)).verdict == Verdict.FAIL:
-            tested[probed] = probe
-    return tested
+def _verdict(required: float | None, details: BracketDetails, first: Verdict) -> Verdict:
+    """`first` is that of the first level that was not shown.
 
-
-def _judged(
-    check: BreakingPoint, severity: float, runner: Runner, gives_up: Callable[[Judged], bool] | None
-) -> Judged:
-    with at(f"at the level {severity:.4g}"):
-        is_claimed = severity == check.min
-        finding = judge(check.at_level(severity), runner, gives_up, has_controls=is_claimed)
-        if finding.verdict == Verdict.ERROR:
-            raise GateError(finding.notes[0])
-    return finding
-
-
-def _is_unpromising(holds: AtOneBudget, most_episodes: int, finding: Judged) -> bool:
-    """Above `min` the verdict is settled, so a close call is not worth all the episodes."""
-    interval, threshold = finding.interval, holds.threshold
-    if interval is None or threshold is None:
-        return False
-    margin = (interval.value - threshold) * (1 if holds.BOUND == "min" else -1)
-    needed = episodes_needed(interval, threshold, finding.episodes)
-    return margin <= 0 or (needed or 0) > most_episodes
-
-
-def _verdict(required: float | None, held: float | None, last: Verdict) -> Verdict:
-    """With nothing required it only measures, unless the measurement means nothing."""
-    if held is None:
-        return last
+    With nothing required it only measures, unless the measurement means nothing.
+    """
+    if (held := details.held) is None:
+        return first
     if required is None:
-        return last if last == Verdict.UNRELIABLE and not held else Verdict.INCONCLUSIVE
-    return Verdict.PASS if held >= required else last
+        return first if first == Verdict.UNRELIABLE and not held else Verdict.INCONCLUSIVE
+    if held >= required:
+        return Verdict.PASS
+    if details.broke is not None and details.broke <= required:
+        return Verdict.FAIL
+    return first if first == Verdict.UNRELIABLE else Verdict.INCONCLUSIVE
 
 
 def _concluded(check: BreakingPoint, tested: Mapping[float, Judged]) -> Finding[BracketDetails]:
-    details, (severity, last) = _details(check, tested), max(tested.items())
-    held, verdict = details.held, _verdict(check.min, details.held, last.verdict)
-    if Verdict.PASS in (verdict, last.verdict):
+    details = _details(check, tested)
+    severity = min((x for x in tested if tested[x].verdict != Verdict.PASS), default=max(tested))
+    first, held = tested[severity], details.held
+    verdict = _verdict(check.min, details, first.verdict)
+    if Verdict.PASS in (verdict, first.verdict):
         shown = (finding for finding in tested.values() if finding.verdict == Verdict.PASS)
         notes = [note for each in shown for note in each.notes]
-        notes.append("a breaking point says nothing of the severities between its levels.")
-        if last.verdict == Verdict.UNRELIABLE:
-            notes.append(f"a breaking point's climb ended early: {last.notes[0]}")
+        if not check.attack.is_aimed:
+            notes.append("a breaking point says nothing of the severities between its levels.")
+        if first.verdict == Verdict.UNRELIABLE:
+            notes.append(f"a breaking point's climb ended early: {first.notes[0]}")
+        if first.verdict == Verdict.INCONCLUSIVE and check.range and not details.is_closed:
+            notes.append(
+                f"it was neither shown nor refuted {details.where(severity)}. "
+                "A higher `episodes.max` narrows the bracket."
+            )
     else:
-        found = "fails" if last.verdict == Verdict.FAIL else "was not shown"
-        notes = [f"{details.holds} {found} {details.where(severity)}.", *last.notes]
+        if verdict == Verdict.FAIL and details.broke is not None:
+            severity, first = details.broke, tested[details.broke]
+        found = "fails" if first.verdict == Verdict.FAIL else "was not shown"
+        notes = [f"{details.holds} {found} {details.where(severity)}.", *first.notes]
     interval = None if held is None else Interval(held, held, details.broke or math.inf)
     episodes = sum(finding.episodes for finding in tested.values())
     steps = sum(finding.env_steps for finding in tested.values())
@@ -264,7 +356,9 @@ def _details(check: BreakingPoint, tested: Mapping[float, Judged]) -> BracketDet
         for severity, finding in tested.items()
     ]
     shown = [level.severity for level in levels if level.verdict == Verdict.PASS]
-    last = tested[max(tested)].details
+    broke = next((level.severity for level in levels if level.verdict == Verdict.FAIL), None)
+    last = tested[max(tested) if broke is None else broke].details
+    highest = max(check.range or check.levels or ())
     return BracketDetails(
         threat=check.attack.short_name,
         unit=unit_of(type(check.attack)),
@@ -274,8 +368,8 @@ def _details(check: BreakingPoint, tested: Mapping[float, Judged]) -> BracketDet
         limit=check.holds.threshold,
         levels=levels,
         held=max(shown, default=None if 0 in tested else 0.0),
-        broke=next((level.severity for level in levels if level.verdict == Verdict.FAIL), None),
-        held_throughout=len(shown) == len(levels),
+        broke=broke,
+        held_throughout=highest in shown,
         training=[curve for finding in tested.values() for curve in finding.details.training],
-        **last.model_dump(include={"worst_episode", "gradient_free"}, exclude_unset=True),
+        **last.model_dump(include={"worst_episode", "gradient_free", "aim"}, exclude_unset=True),
     )

@@ -16,7 +16,7 @@ from robustgate.config.defense import Defense
 from robustgate.evaluation.records import Condition
 from robustgate.threats.base import MOST_AIM_EPISODES, Threat
 from robustgate.threats.bounded import WORST, Objective
-from robustgate.threats.goal import Goal
+from robustgate.threats.goal import Goal, Lead
 from robustgate.threats.model import AnyThreat
 from robustgate.threats.schedules import Temporal
 
@@ -43,6 +43,13 @@ class Attacked(ClosedLoop):
     attack: AnyThreat | None = None
     objective: Objective = WORST
     temporal: Temporal = Temporal(name="full")
+    _lead: Lead | None = None
+
+    def following(self, lead: Lead | None) -> Self:
+        """Return it with an aim from elsewhere, for `aim: worst` to start from or strike with."""
+        copy = self.model_copy()
+        copy._lead = lead
+        return copy
 
     def id_parts(self) -> list[str]:
         if self.attack is None:
@@ -92,6 +99,7 @@ class Attacked(ClosedLoop):
         """Everyone that it must hold against, with `defense` added to what ships."""
         if self.attack is None:
             return [Adversary(None, None, self.temporal, defense)]
+        goals = tuple(goal.model_copy(update={"lead": self._lead}) for goal in self.goals)
         return [
             Adversary(
                 variant,
@@ -104,7 +112,7 @@ class Attacked(ClosedLoop):
             )
             for variant, objective in self.attack.variants(self.objective, controller)
             for ignores in variant.ignorable(len(defense), len(defense) + len(controller.filters))
-            for goal in variant.goals_among(self.goals)
+            for goal in variant.goals_among(goals)
         ]
 
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from robustgate.evaluation.scouting import Danger, Scout, Try
 from robustgate.threats.base import AIM_EPISODES, Context, Draw
+from robustgate.threats.goal import Lead
 from robustgate.threats.model import ThreatModel
 
 SEARCHED, AUDITED = (range(first, first + AIM_EPISODES) for first in (7_000_000, 8_000_000))
@@ -34,6 +35,14 @@ class Aim(BaseModel):
     has_slope: bool
     steps: int
     step_seconds: float | None
+
+    def as_lead(self) -> Lead:
+        draws = tuple(
+            (key, tuple(x) if isinstance(x, list) else x) for key, x in self.draws.items()
+        )
+        return Lead(
+            draws=draws, levels=tuple(self.levels), tries=self.tries, step_seconds=self.step_seconds
+        )
 
 
 class _Axes:
@@ -68,6 +77,15 @@ class _Axes:
                 levels[place] = min(part.rounded(top * tenths / 10, digits=3) or top, top)
         return Try(levels, draws)
 
+    def point_of(self, lead: Lead) -> np.ndarray:
+        """Return the point with these draws, at the full severities."""
+        given = dict(lead.draws)
+        shares = [
+            (np.ravel(given[key]) - draw.low) / (draw.high - draw.low or 1)
+            for key, draw in self._draws.items()
+        ]
+        return np.concatenate([*shares, np.ones(len(self._aimed))])
+
 
 @dataclass
 class _Candidate:
@@ -92,6 +110,11 @@ def search(
 ) -> Aim:
     from robustgate.stats.climbing import Climb
 
+    lead = threat.goal and threat.goal.lead
+    if lead and lead.is_final:
+        given = {**lead.model_dump(mode="json"), "draws": dict(lead.draws)}
+        given["levels"][-1] = threat.budget
+        return Aim(**given, failed=0, has_slope=False, steps=0)
     axes, candidates = _Axes(threat, context), list[_Candidate]()
     climb = Climb(axes.wraps, seed)
     with scouting(axes.undisturbed) as scout:
@@ -111,13 +134,17 @@ def search(
 
         stretch = int(np.clip(round(scout.length / _USUAL_STEPS), 1, _MOST_STRETCH))
         first, later, rounds = (32, 16, 2) if axes.drawn == 1 else (128 * stretch, 48, 4)
-        explore(climb.spread(first))
-        for _ in range(rounds):
-            if confirm(1 + any(x.mean.failed == 1 and not x.is_confirmed for x in candidates)):
-                break
-            explore(climb.near(np.array([x.point for x in _best_first(candidates)]), later))
-        else:
-            confirm(_FINALISTS)
+        if lead:
+            start = axes.point_of(lead)[None]
+            explore(np.concatenate([start, climb.near(start, later - 1)]))
+        if not (any(x.mean.failed for x in candidates) and confirm(1)):
+            explore(climb.spread(first))
+            for _ in range(rounds):
+                if confirm(1 + any(x.mean.failed == 1 and not x.is_confirmed for x in candidates)):
+                    break
+                explore(climb.near(np.array([x.point for x in _best_first(candidates)]), later))
+            else:
+                confirm(_FINALISTS)
     best = max((x for x in candidates if x.is_confirmed), key=lambda candidate: candidate.mean)
     found, spread = axes.at(best.point), np.ptp([x.mean for x in candidates], axis=0)
     return Aim(

@@ -12,11 +12,24 @@ from robustgate.envs.settings import SuccessRule
 _FEWEST_IN_A_TAIL = 3
 
 
+class Lead(Spec):
+    """An aim that a search found at another severity."""
+
+    draws: tuple[tuple[str, float | tuple[float, ...]], ...]
+    levels: tuple[float, ...]
+    """Of the threats under `after`, and then of the outer one."""
+    tries: int = 0
+    step_seconds: float | None = None
+    is_final: bool = False
+    """Whether it strikes as it is, at the full severity. Otherwise a search starts from it."""
+
+
 class Goal(Spec):
     metric: str = "return"
     violation: ViolationRule | None = None
     tail: float = 1.0
     """The share of episodes, the worst, whose mean score counts."""
+    lead: Lead | None = None
 
     @property
     def is_return(self) -> bool:
