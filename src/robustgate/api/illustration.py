@@ -2,16 +2,19 @@
 
 import base64
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
 from robustgate.checks.details import limit_of
+from robustgate.checks.wording import severity_text, whence
 from robustgate.envs.simulator import Simulator
+from robustgate.evaluation.failures import blows_of
 from robustgate.evaluation.film import video
 from robustgate.evaluation.film.plot import Focus, story
 from robustgate.evaluation.pictures import still
-from robustgate.evaluation.replay import replay
+from robustgate.evaluation.records import Condition
+from robustgate.evaluation.replay import Track, replay
 from robustgate.evaluation.runner import Runner
 from robustgate.report.result import Result
 from robustgate.report.text import described
@@ -47,6 +50,21 @@ def _encoded(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
+def _blow(runner: Runner, episode: Mapping[str, object], track: Track) -> str:
+    """Say when and from where a shove came, if the episode had one."""
+    record, footage = track.record, track.footage
+    assert record and footage
+    (blow,) = blows_of(runner, Condition.model_validate(episode["condition"]), [record.draws])
+    if blow is None or record.onset is None or footage.step_seconds is None:
+        return ""
+    before = [degrees for step, degrees in footage.headings.items() if step <= record.onset]
+    amount = severity_text({"attack": blow["fault"]}, blow["severity"])
+    return (
+        f"The {blow['fault']} of {amount} came at {record.onset * footage.step_seconds:.2f} s "
+        f"{whence(blow['towards'], before[-1] if before else None)}."
+    )
+
+
 def illustration(runner: Runner, result: Result) -> dict[str, str]:
     """Keys for the result's `worst_episode`."""
     episode, drawn = result.details["worst_episode"], dict[str, str]()
@@ -54,7 +72,12 @@ def illustration(runner: Runner, result: Result) -> dict[str, str]:
         focus = focus_of(result, runner.loaded.environment.simulator)
         again = replay(runner, episode, filmed=True, signal=focus.signal)
         assert again.clean.footage and again.attacked.footage
-        drawn["story"] = story(again.clean.footage, again.attacked.footage, focus)
+        drawn["story"] = story(
+            again.clean.footage,
+            again.attacked.footage,
+            focus,
+            _blow(runner, episode, again.attacked),
+        )
         if not math.isclose(again.attacked.total, episode["return"], rel_tol=1e-6, abs_tol=1e-9):
             drawn["story"] += (
                 f" This replay is not quite the judged episode, whose return was "

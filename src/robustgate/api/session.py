@@ -69,6 +69,8 @@ class Session:
         self._store, self._announce = store or MemoryStore(), announce
         self._loaded: Runner | GateError | None = None
         self._kept: dict[str, Any] = {}
+        self._failed: Ledger = []
+        """The failed episodes of the check under way."""
 
     @property
     def runner(self) -> Runner:
@@ -144,7 +146,7 @@ class Session:
         if self._patched:
             raise self._patched
         runner, self._may_have_changed = self.runner, not self._is_stock_test
-        loaded, own = runner.loaded, runner.loaded.controller
+        loaded, own, runner.failed = runner.loaded, runner.loaded.controller, self._failed
         if lent is None:
             return runner, loaded.spec.notes
         planner = own.planner and replace(own.planner, model=lent)
@@ -152,7 +154,9 @@ class Session:
         if _behaviour(changed) == self._as_loaded:
             return runner, loaded.spec.notes
         note = "this was measured on the victim as the test had changed it, not on the checkpoint."
-        return Runner(changed, runner.sampling, MemoryStore()), (*loaded.spec.notes, note)
+        runner = Runner(changed, runner.sampling, MemoryStore())
+        runner.failed = self._failed
+        return runner, (*loaded.spec.notes, note)
 
     def _require_as_loaded(self) -> None:
         if _behaviour(self.runner.loaded) != self._as_loaded:
@@ -204,10 +208,12 @@ class Session:
         requirement, started = case.requirement, time.perf_counter()
         result, origins = blank_result(self.thresholds.name, case), self._store.origins
         origins.clear()
+        for session in (self, *self._overridden.values()):
+            session._failed.clear()
         setup = _Setup(self, case, lent)
         try:
             self.thresholds.require_fitting(case)
-            setup = _Setup(self._under(case.env), case, lent, [] if with_failures else None)
+            setup = _Setup(self._under(case.env), case, lent)
             finding = requirement.evaluate(setup)
             notes, learnt = setup.conclude(finding.verdict)
         except GateError as error:
@@ -220,6 +226,8 @@ class Session:
             return replace(top, notes=[*top.notes, note])
         unjudged = requirement.threshold is None and finding.verdict == Verdict.INCONCLUSIVE
         cache = {"blocks": len(origins), "reused": sum(origins.values()), **setup.cache_advice()}
+        failures = self._failure_rows() if with_failures else []
+        counted = {"failures": len(failures)} if failures else {}
         return replace(
             result,
             **plain(vars(finding.interval) if finding.interval else {}),
@@ -228,10 +236,21 @@ class Session:
             env_steps=finding.env_steps,
             notes=[*finding.notes, *notes],
             details=portable(plain(finding.details.to_dict())),
-            provenance=setup.provenance | plain(learnt) | {"cache": cache},
-            failures=setup.failure_rows(),
+            provenance=setup.provenance | plain(learnt) | {"cache": cache} | counted,
+            failures=failures,
             seconds=time.perf_counter() - started,
         )
+
+    def _failure_rows(self) -> list[dict[str, Any]]:
+        """Return one for each failed episode of the last check, however often it read that."""
+        rows = []
+        for session in (self, *self._overridden.values()):
+            env = {"env": session._env.keys} if session._env else {}
+            for runner, failed in session._failed:
+                rows += [for_others(plain(row | env)) for row in runner.failure_rows(failed)]
+        # The sessions stand in the order in which earlier checks happened to need them.
+        rows.sort(key=lambda row: json.dumps(row.get("env")))
+        return list({json.dumps(row): row for row in rows}.values())
 
     def _chosen_device(self) -> torch.device:
         return choose_device(self._device, self._worker)
@@ -240,10 +259,7 @@ class Session:
 class _Setup:
     """What one check is given, and a record of what it ran on."""
 
-    def __init__(
-        self, session: Session, case: Case, lent: object, failed: Ledger | None = None
-    ) -> None:
-        self._failed = failed
+    def __init__(self, session: Session, case: Case, lent: object) -> None:
         self._session, self._requirement, self._lent = session, case.requirement, lent
         thresholds = session.thresholds
         self.name, self.victim, self.sampling = (
@@ -267,7 +283,7 @@ class _Setup:
             return self._session.runner
         if self._judged is None:
             self._judged, self._remarks = self._session._runner_for(self._lent)
-            self.provenance, self._judged.failed = _provenance(self._judged), self._failed
+            self.provenance = _provenance(self._judged)
             self._import_own_functions(self._judged.loaded.spec.env.step_timeout)
         return self._judged
 
@@ -292,14 +308,6 @@ class _Setup:
         other = self.runner().on(loaded, self.sampling)
         other.failed = None  # its failures are not the victim's
         return other
-
-    def failure_rows(self) -> list[dict[str, Any]]:
-        """Return one for each failed episode, however often the check has read that."""
-        rows, env = {}, {"env": self.own_env} if self.own_env else {}
-        for runner, failed in self._failed or ():
-            for row in runner.failure_rows(failed):
-                rows[id(runner.loaded), failed.condition, row["seed"]] = row | env
-        return [for_others(plain(row)) for row in rows.values()]
 
     def ran_on(self, victim: Runner | Mapping[str, JsonValue]) -> None:
         if isinstance(victim, Runner):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
-from robustgate.checks.wording import Params, apart, circumstance, figure, severity_text
+from robustgate.checks.wording import Params, apart, circumstance, figure, severity_text, whence
 from robustgate.core.errors import number
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ class Chart:
     section: str
     caption: str
     draw: Callable[[Axes], None]
+    is_polar: bool = False
 
 
 MUST_BE = "it must be {}"
@@ -178,6 +179,16 @@ class AimFound(Stored):
     seconds: float | None
     """When, for a fault that strikes at one moment."""
     tries: int
+    towards: float | None = None
+    """Where a shove drove the body, in degrees from the world's +x."""
+    felled: dict[str, list[tuple[float, float]]] = {}
+    """Of a shove's tries that failed an episode, the mildest each way: `towards` and severity."""
+
+    def blow(self) -> str:
+        """Say when and from where it came, as far as either is one thing."""
+        when = "" if self.seconds is None else f" at {self.seconds:.2f} s"
+        where = "" if self.towards is None else f" {whence(self.towards)}"
+        return f"The worst blow that the search found came{when}{where}." if when or where else ""
 
     def line(self) -> str:
         found = [

@@ -234,7 +234,16 @@ def aim_of(conditions: Sequence[Condition], records: Records, runner: Runner) ->
     levels = zip(parts, aim.levels, strict=True)
     onsets = [record.onset for record in records[condition] if record.onset is not None]
     is_timed = bool(onsets) and any(key.endswith(".moment") for key in aim.draws)
+    context, felled, towards = runner.context(condition, {}), {}, None
+    for part, _ in parts:
+        if isinstance(drawn := aim.draws.get(f"{part.short_name}.direction"), float):
+            tries = aim.felled.get(part.short_name, [])
+            if ways := part.towards(context, [drawn, *(degrees for degrees, _ in tries)]):
+                towards, own = ways[0], (level for _, level in tries)
+                felled[part.short_name] = list(zip(ways[1:], own, strict=True))
     return AimFound(
+        towards=towards,
+        felled=felled,
         severities={part.short_name: level for (part, _), level in levels if part.is_aimed},
         draws={key: value for key, value in aim.draws.items() if np.size(value) <= _MOST_SHOWN},
         seconds=median(onsets) * aim.step_seconds if is_timed and aim.step_seconds else None,

@@ -20,6 +20,11 @@ _LEVELS = 255
 _WHOLE_UNITS = {STEPS: "steps", PIXELS: "pixels"}
 _SINGULAR = {"steps": "step", "pixels": "pixel", "degrees": "degree"}
 _SAID_ELSEWHERE = ("name", "kind", "norm", "scale", "after")
+_SIDES = (
+    *("ahead", "ahead and to its left", "its left", "behind and to its left"),
+    *("behind", "behind and to its right", "its right", "ahead and to its right"),
+)
+_QUARTERS = ("+x", "+x +y", "+y", "-x +y", "-x", "-x -y", "-y", "+x -y")
 _WHEN = {
     "first_half": "in the first half of each episode",
     "second_half": "in the second half of each episode",
@@ -140,6 +145,14 @@ def circumstance(params: Params, severity: float | None = None) -> str:
 
 def own_env(params: Params) -> str:
     return f", in its own env{_listed(params['env'])}" if params.get("env") else ""
+
+
+def whence(towards: float, facing: float | None = None) -> str:
+    """Say where a shove came from. `facing` is the robot's heading at that moment."""
+    origin, way = round(towards + 180) % 360, f"driving it towards {round(towards) % 360} degrees"
+    if facing is not None:
+        return f"from {_SIDES[round((origin - facing) / 45) % 8]}, {way} from the world's +x"
+    return f"from the world's {_QUARTERS[round(origin / 45) % 8]} side, {way} from +x"
 
 
 def capitalised(text: str) -> str:

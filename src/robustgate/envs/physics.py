@@ -18,8 +18,8 @@ class Misfit(GateError):
 
 
 def readout_of(data: mujoco.MjData, *more: str) -> dict[str, Any]:
-    """Return copies of the fields that a step begins from, less any force that is not applied."""
-    forces = [name for name in ("qfrc_applied", "xfrc_applied") if getattr(data, name).any()]
+    """Return copies of the fields that a step begins from."""
+    forces = ["qfrc_applied"] if data.qfrc_applied.any() else []
     names = ("qpos", "qvel", "act", "ctrl", "qacc_warmstart", *forces, *more)
     return {"time": data.time} | {name: getattr(data, name).copy() for name in names}
 

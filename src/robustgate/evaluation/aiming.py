@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from robustgate.evaluation.scouting import Danger, Scout, Try
+from robustgate.stats.directions import mildest_by_direction
 from robustgate.threats.base import AIM_EPISODES, Context, Draw
 from robustgate.threats.goal import Lead
 from robustgate.threats.model import ThreatModel
@@ -35,6 +36,8 @@ class Aim(BaseModel):
     has_slope: bool
     steps: int
     step_seconds: float | None
+    felled: dict[str, list[tuple[float, float]]] = {}
+    """For each aimed part with a direction: the mildest that failed an episode, by direction."""
 
     def as_lead(self) -> Lead:
         draws = tuple(
@@ -155,7 +158,16 @@ def search(
         has_slope=bool(spread.max() > 1e-6 * max(abs(best.mean.margin), 1e-3)),
         steps=scout.steps,
         step_seconds=scout.step_seconds,
+        felled=_felled(threat, [axes.at(x.point) for x in candidates if x.mean.failed]),
     )
+
+
+def _felled(threat: ThreatModel, tries: Sequence[Try]) -> dict[str, list[tuple[float, float]]]:
+    return {
+        part.short_name: mildest_by_direction((x.draws[key], x.levels[place]) for x in tries)
+        for place, (part, _) in enumerate(threat.parts)
+        if tries and isinstance(tries[0].draws.get(key := f"{part.short_name}.direction"), float)
+    }
 
 
 def _best_first(candidates: Sequence[_Candidate]) -> list[_Candidate]:

@@ -26,6 +26,7 @@ from robustgate.evaluation.rollout import roll_out
 from robustgate.threats.goal import Goal
 from robustgate.threats.members import Member
 from robustgate.threats.model import spelt_for
+from robustgate.threats.threatened import Draws
 
 _LEAD_SECONDS = 1.5  # between a row's state and a failure that no blow came before
 _SAME_RETURN = 1e-3
@@ -63,19 +64,42 @@ class _Trail:
         self.before_failure = self.recent[0]
         self.failed_step: int | None = None
         self.pushes: list[Row] = []
-        self.command: np.ndarray | None = None
+        self.forces: list[Row] = []
+        self.command: list[list[float]] = []
+        self._applied, self._schedule = np.zeros((1, 6)), list[list[float]]()
 
-    def note(self, readout: Readout | None, *, has_failed: bool, push: Row | None) -> None:
-        """Of one step. A mean may cross its limit and come back, so the last crossing counts."""
-        step = self.recent[-1][0]
-        self.pushes += [push] if push else []
-        if self.failed_step is None and (push or step == self._onset):
+    @property
+    def step(self) -> int:
+        return self.recent[-1][0]
+
+    def note_faults(self, physics: Physics) -> None:
+        """Keep what any fault has done to the velocities and forces since the last step."""
+        before, data, is_pushed = self.recent[-1][1], physics.data, False
+        if before and (is_pushed := (change := data.qvel - before["qvel"]).any()):
+            velocity = _of_the_base(physics, change)
+            self.pushes.append({"step": self.step, "velocity": velocity, "qvel": change.tolist()})
+        for body in np.flatnonzero((data.xfrc_applied != self._applied).any(1)).tolist():
+            wrench = data.xfrc_applied[body].tolist()
+            self.forces.append({"step": self.step, "body": body, "xfrc_applied": wrench})
+        self._applied = data.xfrc_applied.copy()
+        if self.failed_step is None and (is_pushed or self.step == self._onset):
             self.before_blow = self.recent[-1]
-        self.recent.append((step + 1, readout))
+
+    def note_schedule(self, schedule: list[list[float]], now: float) -> None:
+        """An adversary may replace the commands, which changes none that is past."""
+        if schedule != self._schedule:
+            past = [change for change in self.command if change[0] < now]
+            current = [[now, *value] for at, *value in schedule if at <= now][-1:]
+            self.command = [*past, *current, *(x for x in schedule if x[0] > now)]
+            self._schedule = schedule
+
+    def note_step(self, readout: Readout | None, *, has_failed: bool) -> None:
+        """A mean may cross its limit and come back, so the last crossing counts."""
+        self.recent.append((self.step + 1, readout))
         if not has_failed:
             self.failed_step = None
         elif self.failed_step is None:
-            self.failed_step, self.before_failure = step + 1, self.recent[0]
+            self.failed_step, self.before_failure = self.step, self.recent[0]
 
 
 class _TracedBatch(EpisodeBatch):
@@ -93,38 +117,30 @@ class _TracedBatch(EpisodeBatch):
         """`onsets` has the seeds to follow. Each gets its entry in `trails`."""
         super().__init__(environment, seeds, watchdog)
         self._goal, self._trails = goal, dict[int, _Trail]()
-        seconds = _step_seconds(self)
-        lead = round(_LEAD_SECONDS / seconds) if seconds else 0
+        self._seconds = step_seconds(self) or 0.0
+        lead = round(_LEAD_SECONDS / self._seconds) if self._seconds else 0
         for place, seed in enumerate(seeds):
             if seed in onsets:
                 start = self._episodes.readout(place)
                 trails[seed] = self._trails[place] = _Trail(start, lead, onsets[seed])
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        pushes = {place: self._push(place) for place in self.rows if place in self._trails}
+        running = {place: self._trails[place] for place in self.rows if place in self._trails}
+        for place, trail in running.items():
+            if physics := self._episodes.physics(place):
+                trail.note_faults(physics)
+            if (schedule := self._episodes.schedule(place)) is not None:
+                trail.note_schedule(schedule.tolist(), round(trail.step * self._seconds, 9))
         rewards, going = super().step(actions)
-        for place, push in pushes.items():
-            stats, trail, is_over = self.episode_stats[place], self._trails[place], False
-            if place not in self.rows:
-                trail.command, is_over = self._episodes.schedule(place), True
+        for place, trail in running.items():
             # Success may come at any step, so only the end can deny it.
-            can_tell = is_over or self._goal.violation is not None
+            can_tell = place not in self.rows or self._goal.violation is not None
+            stats = self.episode_stats[place]
             has_failed = can_tell and self._goal.has_failed(stats, self._spec.success)
-            trail.note(self._episodes.readout(place), has_failed=has_failed, push=push)
+            trail.note_step(self._episodes.readout(place), has_failed=has_failed)
         if self._trails.keys().isdisjoint(self.rows):
             self.deadlines = {place: self.episode_stats[place].steps + 1 for place in self.rows}
         return rewards, going
-
-    def _push(self, place: int) -> Row | None:
-        """Return what any fault has added to the velocities since the last step."""
-        step, before = self._trails[place].recent[-1]
-        if before is None or (now := self._episodes.readout(place)) is None:
-            return None
-        if not (change := now["qvel"] - before["qvel"]).any():
-            return None
-        physics = self._episodes.physics(place)
-        velocity = _of_the_base(physics, change) if physics else None
-        return {"step": step, "velocity": velocity, "qvel": change.tolist()}
 
 
 def _of_the_base(physics: Physics, qvel: np.ndarray) -> list[float] | None:
@@ -134,7 +150,7 @@ def _of_the_base(physics: Physics, qvel: np.ndarray) -> list[float] | None:
     return None if physics.base is None else velocity_of(physics, physics.base, qvel).tolist()
 
 
-def _step_seconds(batch: EpisodeBatch) -> float | None:
+def step_seconds(batch: EpisodeBatch) -> float | None:
     physics, environment = batch.physics(0), batch.environment
     seconds = physics.control_dt if physics else environment.simulator.control_dt
     return seconds and seconds * environment.spec.action_repeat
@@ -149,7 +165,7 @@ def traced(runner: Playing, failed: Failed) -> list[Row]:
     condition, goal, block, records = failed
     environment, seeds = runner.loaded.environment, runner.seeds(block)
     with isolated(seeds[0]), EpisodeBatch(environment, seeds[:1]) as sample:
-        seconds, has_state = _step_seconds(sample), sample.physics(0) is not None
+        seconds, has_state = step_seconds(sample), sample.physics(0) is not None
     found: dict[int, _Trail] = {}
     threaten = runner.threatening(condition, block)
     is_switched = condition.threat and condition.threat.temporal.name in _SWITCHED_ON
@@ -176,12 +192,16 @@ def traced(runner: Playing, failed: Failed) -> list[Row]:
         strayed = [place for place in records if place not in found]
         if strayed and len(records) < len(block) and runner.shipped.capabilities.is_seedable:
             play(np.arange(len(block)), strayed)
-    return [_told(record, goal, found.get(place), seconds) for place, record in records.items()]
+    blows = blows_of(runner, condition, [record.draws for record in records.values()])
+    return [
+        {"blow": blow} | _told(record, goal, found.get(place), seconds)
+        for (place, record), blow in zip(records.items(), blows, strict=True)
+    ]
 
 
 def untraced(failed: Failed) -> list[Row]:
     """Return what `traced` does, as far as the records alone tell it."""
-    return [_told(record, failed.goal, None, None) for record in failed.records.values()]
+    return [{"blow": None} | _told(x, failed.goal, None, None) for x in failed.records.values()]
 
 
 def _fails_at_the_end(goal: Goal) -> bool:
@@ -203,8 +223,9 @@ def _told(record: EpisodeRecord, goal: Goal, trail: _Trail | None, seconds: floa
         return {"step": step, "seconds": timed(step), **own} if own else None
 
     failed = trail.failed_step if trail else record.steps if _fails_at_the_end(goal) else None
-    pushes, command = (trail.pushes, trail.command) if trail else ([], None)
-    schedule = [] if command is None else command.tolist()
+    pushes, forces, schedule = (
+        (trail.pushes, trail.forces, trail.command) if trail else ([], [], [])
+    )
     return {
         "command": [{"at": at, "value": value} for at, *value in schedule] or None,
         "step_seconds": seconds,
@@ -212,24 +233,42 @@ def _told(record: EpisodeRecord, goal: Goal, trail: _Trail | None, seconds: floa
         "onset_seconds": timed(record.onset),
         "failed_step": failed,
         "failed_seconds": timed(failed),
-        "pushes": [{"step": x["step"], "seconds": timed(x["step"])} | x for x in pushes],
+        "pushes": pushes,
+        "forces": forces,
         "state": trail and state(*(trail.before_blow or trail.before_failure)),
         "start": trail and state(0, trail.start),
     }
+
+
+def _as_struck(runner: Playing, condition: Condition) -> list[Member]:
+    """Return the parts of its threat with the outer one last, each at the level that it had."""
+    if (threat := condition.threat) is None:
+        return []
+    aim: Any = runner.prepare(condition).get("aim") if threat.is_aimed else None
+    levels = aim["levels"] if aim else [level for _, level in threat.parts]
+    return list(map(Member, (part for part, _ in threat.parts), levels))
+
+
+def blows_of(runner: Playing, condition: Condition, draws: Sequence[Draws]) -> list[Row | None]:
+    """Return how hard and which way the threat shoved each episode, if a part of it did."""
+    for part in reversed(_as_struck(runner, condition)):
+        name = part.threat.short_name
+        degrees: list[Any] = [own.get(f"{name}.direction") for own in draws]
+        context = runner.context(condition, {})
+        if None not in degrees and (ways := part.threat.towards(context, degrees)):
+            return [{"fault": name, "severity": part.severity, "towards": way} for way in ways]
+    return [None] * len(draws)
 
 
 def threat_keys(runner: Playing, condition: Condition) -> Row:
     """Return the keys of a requirement that give this threat as it struck, with no search."""
     if (threat := condition.threat) is None:
         return {}
-    parts = [part for part, _ in threat.parts]
-    aim: Any = runner.prepare(condition).get("aim") if threat.is_aimed else None
-    levels = aim["levels"] if aim else [level for _, level in threat.parts]
     *earlier, outer = (
         replace(member, threat=member.threat.model_copy(update={"aim": None}))
         if getattr(member.threat, "aim", None)
         else member
-        for member in map(Member, parts, levels)
+        for member in _as_struck(runner, condition)
     )
     attack = outer.threat.model_copy(update={"after": tuple(earlier)}) if earlier else outer.threat
     objective = {"objective": threat.objective} if threat.objective else {}

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from robustgate.envs.physics import Physics
 from robustgate.envs.sensors import Sensors
-from robustgate.evaluation.records import Condition
+from robustgate.evaluation.records import Condition, EpisodeRecord
 from robustgate.evaluation.rollout import Step
 from robustgate.evaluation.runner import Runner
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 PANEL = (320, 240)
 _MOST_SHOTS = 300
+_LEVEL = 0.7  # a base whose x axis rises more steeply has no heading
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Footage:
     model: mujoco.MjModel | None = None
     base: int | None = None
     no_shots: str = ""
+    step_seconds: float | None = None
+    headings: dict[int, float] = field(default_factory=dict)
+    """Of a robot, in degrees, at the steps of the shots."""
     _stride: int = 1
     _changes: int = 0
 
@@ -75,7 +79,11 @@ class Footage:
         if isinstance(view, Physics):
             if self.model is None:
                 self.model, self.base = copy.copy(view.model), view.base
-            data = view.data
+            data, repeats = view.data, step.batch.environment.spec.action_repeat
+            self.step_seconds = view.control_dt * repeats
+            if view.walk and view.base is not None:
+                x, y, up = data.xmat[view.base, ::3].tolist()
+                self.headings |= {now: math.degrees(math.atan2(y, x))} if abs(up) < _LEVEL else {}
             self.shots[now] = Pose(data.qpos.copy(), data.mocap_pos.copy(), data.mocap_quat.copy())
         elif isinstance(view, np.ndarray):
             picture = Image.fromarray(view.astype(np.uint8)).convert("RGB")
@@ -98,6 +106,7 @@ class Track:
     received: list[np.ndarray] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     total: float = 0.0
+    record: EpisodeRecord | None = None
     footage: Footage | None = None
 
     def __call__(self, step: Step) -> None:
@@ -131,7 +140,8 @@ def replay(
     def played(under: Condition, block: range, until: int) -> Track:
         footage = Footage(signal, until) if filmed else None
         track = Track(episode["index"] - block.start, footage=footage)
-        track.total = runner.watch(under, block, track)[track.row].total_reward
+        track.record = runner.watch(under, block, track)[track.row]
+        track.total = track.record.total_reward
         return track
 
     attacked = played(condition, block, sys.maxsize)

@@ -21,7 +21,7 @@ Ledger = list[tuple["Runner", Failed]]
 
 class Runner(Repeats):
     failed: Ledger | None = None
-    """Gathers the failed episodes of the check under way, if a report will list them."""
+    """Gathers the failed episodes of the check under way, unless this is not its victim."""
 
     def resampled(self, **changes: object) -> "Runner":
         runner = self.on(self.loaded, self.sampling.model_copy(update=changes))

@@ -3,6 +3,7 @@
 import json
 import os
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,12 +41,12 @@ def failures_document(run: Run) -> str:
 def with_failures(run: Run, path: Path) -> Run:
     """Add the rows that lie beside a stored run's `results.json`. No verdict rests on them."""
     path, rows = (path if path.is_dir() else path.parent) / FAILURES_FILE, defaultdict(list)
-    try:
+    with suppress(OSError, ValueError, LookupError, TypeError):
         for row in map(json.loads, path.read_bytes().splitlines()):
             del row["victim"]
             rows[row.pop("id")].append(row)
-    except (OSError, ValueError, LookupError, TypeError):
-        note = f"{shown(path)} is missing or damaged, so that run's failed episodes are not listed."
+    if any(len(rows[x.id]) != x.provenance.get("failures", 0) for x in run.results):
+        note = f"{shown(path)} is missing, damaged or another run's, so its rows were left out."
         return replace(run, notes=(*run.notes, note))
     results = (replace(result, failures=rows[result.id]) for result in run.results)
     return replace(run, results=tuple(results))

@@ -20,6 +20,7 @@ from robustgate.checks.screen.details import ScreenDetails
 from robustgate.checks.wording import Params, highest_severity, percent, severity_text
 from robustgate.core.output import as_lines
 from robustgate.report import text
+from robustgate.report.felling import FELLING, aim_in, felling_charts
 from robustgate.report.result import Result, Run, checkpoint, details_of, message, sentence
 from robustgate.vlm.requirements import SceneDetails
 
@@ -58,7 +59,7 @@ _SCENE_FAMILIES = {
     "an optimised patch": ("physpatch",),
 }
 _MOST_IN_A_SECTION = 48
-_FIRST = ("Objective by temporal mode", "Retention against budget", "Defenses")
+_FIRST = (FELLING, "Objective by temporal mode", "Retention against budget", "Defenses")
 _MARGIN = 0.08
 _MOST_EPISODE_BYTES, _MOST_SCENE_BYTES = 5_000_000, 3_000_000
 _GRAVITY = ("fail", "error", "unreliable", "inconclusive")
@@ -98,7 +99,7 @@ def as_svg(charts: Sequence[Chart]) -> bytes:
     with rc_context({"text.parse_math": False, "font.size": 8, "svg.fonttype": "none"}):
         figure = Figure((3.6, 2.5))
         figure.subplots_adjust(0.2, 0.2, 0.96, 0.96)
-        axes = figure.subplots()
+        axes = figure.add_subplot(polar=charts[0].is_polar)
         for chart in charts:
             chart.draw(axes)
         figure.savefig(file, format="svg")
@@ -108,7 +109,10 @@ def as_svg(charts: Sequence[Chart]) -> bytes:
 def sections(results: Sequence[Result]) -> dict[str, dict[str, list[Chart]]]:
     """By section and caption: an overview, and then each check's own."""
     judged = [result for result in results if result.value is not None]
-    overview = _heat_maps([result for result in judged if result.check in ("nauc", "retention")])
+    overview = [
+        *(chart for result in results for chart in felling_charts(result)),
+        *_heat_maps([result for result in judged if result.check in ("nauc", "retention")]),
+    ]
     found: dict[str, dict[str, list[Chart]]] = {}
     for chart in (*overview, *(x for result in judged for x in _charts(result))):
         if len(section := found.setdefault(chart.section, {})) < _MOST_IN_A_SECTION:
@@ -284,6 +288,7 @@ def html_document(run: Run) -> str:
         "message": message,
         "sentence": sentence,
         "gauge": gauge,
+        "aim_in": aim_in,
         "untested": untested,
         "anchor": lambda result: f"r{places[id(result)]}",
         "drawn": _drawn,

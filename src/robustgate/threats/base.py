@@ -319,6 +319,10 @@ class Threat(Named):
             first += size
         return drawn
 
+    def towards(self, context: Context, degrees: Sequence[float]) -> list[float] | None:
+        """Of one that shoves a body: where these draws of `direction` do, in the world's frame."""
+        return None
+
     def uniform(self, noise: Noise, count: int) -> np.ndarray:
         return noise.uniform(count).numpy()
 

@@ -67,20 +67,29 @@ def _when(footage: Footage) -> str:
     if len(stretches) > _MOST_MOMENTS or count == len(footage.values):
         return f"The threat acted at {count} of its {len(footage.values)} steps."
     said = [f"step {a}" if a == b else f"steps {a} to {b}" for a, b in stretches]
-    return f"The threat acted at {' and '.join(said)}."
+    times = [_timed(footage, a - 1) if a == b else _timed(footage, a - 1, b) for a, b in stretches]
+    return f"The threat acted at {' and '.join(map(str.__add__, said, times))}."
+
+
+def _timed(footage: Footage, *elapsed: int) -> str:
+    """Return the times after so many steps, in brackets, if a step's length is known."""
+    if (seconds := footage.step_seconds) is None:
+        return ""
+    return f" ({' to '.join(f'{steps * seconds:.2f}' for steps in elapsed)} s)"
 
 
 def _course(footage: Footage, focus: Focus) -> str:
     steps, values = len(footage.values), footage.values
     end = f"it {focus.ending} at step {steps}" if footage.terminated else f"it ran {steps} steps"
+    end += _timed(footage, steps)
     if not focus.signal:
         return f"{end}, with a return of {values[-1]:.4g}"
     span = f"between {np.nanmin(values):.3g} and {np.nanmax(values):.3g} {focus.unit}"
     return f"{end}, with its {focus.signal} {span.rstrip()}"
 
 
-def story(clean: Footage, threatened: Footage, focus: Focus) -> str:
-    said = [f"In the worst episode {_course(threatened, focus)}.", _when(threatened)]
+def story(clean: Footage, threatened: Footage, focus: Focus, blow: str = "") -> str:
+    said = [f"In the worst episode {_course(threatened, focus)}.", _when(threatened), blow]
     if clean is not threatened:
         said.append(f"From the same start and undisturbed, {_course(clean, focus)}.")
     return " ".join(filter(None, said))

@@ -9,14 +9,14 @@ from pydantic import StrictStr
 
 from robustgate.threats.base import THREATS, Context, Draw, Hooks
 from robustgate.threats.faults.base import Direction, Lasting, direction_draw, directions
-from robustgate.threats.faults.physical import PhysicalFault
+from robustgate.threats.faults.physical import Shove
 
 if TYPE_CHECKING:
     from robustgate.core.noise import Noise
     from robustgate.envs.physics import Physics
 
 
-class Force(PhysicalFault):
+class Force(Shove):
     PHRASE: ClassVar[str] = "under a force of {amount}"
     DRAWN: ClassVar[Mapping[str, str | None]] = {"direction": "direction"}
     UNIT: ClassVar[str] = "in newtons"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
+import numpy as np
 from pydantic import BeforeValidator, StrictStr
 
 from robustgate.config.base import KeyFault, as_list
@@ -32,6 +33,23 @@ class PhysicalFault(Fault):
     def fitted(self, sample: Physics, context: Context, noise: Noise) -> Hooks:
         """`sample` shows what the simulator is like. Raises `Misfit` if it cannot apply."""
         raise NotImplementedError
+
+
+class Shove(PhysicalFault):
+    """A fault that drives one body in a horizontal direction."""
+
+    if TYPE_CHECKING:  # each declares them, since the order of its keys shows in a test's id
+        direction: Direction = None
+        body: StrictStr | None = None
+
+    def towards(self, context: Context, degrees: Sequence[float]) -> list[float]:
+        from robustgate.envs.mechanics import body_named, headings
+
+        with self.trial(context) as batch:
+            sample = physics_of(batch)
+            plane = headings(sample, body_named(sample, self.body))
+        ways = directions(self.direction, plane, np.array(degrees, float)).tolist()
+        return [round(math.degrees(math.atan2(y, x)), 6) % 360 for x, y, _ in ways]
 
 
 class Payload(PhysicalFault):

@@ -12,7 +12,7 @@ from pydantic import StrictStr
 from robustgate.config.base import NonNegative, in_units
 from robustgate.threats.base import THREATS, Context, Draw, Hooks
 from robustgate.threats.faults.base import Direction, direction_draw, directions, mechanics_of
-from robustgate.threats.faults.physical import PhysicalFault
+from robustgate.threats.faults.physical import Shove
 
 if TYPE_CHECKING:
     from robustgate.core.noise import Noise
@@ -24,7 +24,7 @@ _EARLIEST, _LATEST = 0.2, 0.6  # among the scheduled steps: under way, and with 
 _SECONDS_TO_FALL, _SHARE_TO_FALL = 1.0, 0.1  # the shorter of them must follow a push that counts
 
 
-class Push(PhysicalFault):
+class Push(Shove):
     PHRASE: ClassVar[str] = "shoved at {amount}"
     DRAWN: ClassVar[Mapping[str, str | None]] = {"moment": "at", "direction": "direction"}
     UNIT: ClassVar[str] = "in m/s"
