@@ -108,6 +108,22 @@ def cluster(monkeypatch, tmp_path_factory, client_port):
             nodes.shutdown()
 
 
+def test_failed_episodes_have_the_same_rows_as_without_ray(project, cluster):
+    victim = str(ROOT / "fixtures/quadruped_unpushed/victim.yaml")
+    shoved = {
+        "check": "violation_rate",
+        "violation": "terminated",
+        "fault": "push",
+        "severity": 1.5,
+    }
+    project.thresholds(shoved | {"max": 0.95, "reason": "a test"}, victim=victim, episodes=8)
+    project.run()
+    local = (project.folder / "reports/failures.jsonl").read_text()
+    assert "on Ray" in project.run(f"--robust-ray={cluster.address}", **LOOPBACK).output
+    assert '"qpos"' in local
+    assert (project.folder / "reports/failures.jsonl").read_text() == local
+
+
 def test_two_nodes_give_the_local_numbers_although_one_is_killed_midway(team, cluster):
     local = numbers(team.run())
     second = cluster.add_node(num_cpus=1)

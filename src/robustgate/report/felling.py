@@ -37,7 +37,9 @@ def felling_charts(result: Result) -> Iterator[Chart]:
 
 
 def _draw(fault: str, judged: Blows, tried: Blows, axes: Axes) -> None:
-    mildest = mildest_by_direction([*judged, *tried])
+    from matplotlib.ticker import MaxNLocator
+
+    mildest = mildest_by_direction([*tried, *judged])
     top = 1.15 * max(level for _, level in mildest)
     for blows, marker, label in (
         (judged, "o", "judged episode"),
@@ -46,16 +48,15 @@ def _draw(fault: str, judged: Blows, tried: Blows, axes: Axes) -> None:
         if own := [blow for blow in mildest if blow in blows]:
             origins, levels = [math.radians(way + 180) for way, _ in own], [x for _, x in own]
             axes.plot(origins, levels, marker, color="#cf222e", markersize=4, label=label)
-            # A harder blow may be survived, so the line only marks the bound's side.
-            axes.vlines(origins, levels, top, color="#cf222e", alpha=0.25, linewidth=1)
     axes.set_position((0.03, 0.24, 0.6, 0.66))
     axes.set_ylim(0, top)
     axes.set_xticks([quarter * math.pi / 2 for quarter in range(4)], ["+x", "+y", "-x", "-y"])
     axes.tick_params(labelsize="small", pad=-2)
-    axes.locator_params(axis="y", nbins=3)
+    axes.set_yticks([ring for ring in MaxNLocator(4).tick_values(0, top) if 0 < ring < top])
     axes.grid(linewidth=0.4)
     way, level = min(mildest, key=lambda blow: blow[1])
     amount = severity_text({"attack": fault}, level)
+    axes.set_rlabel_position(way)  # type: ignore[attr-defined]  # opposite the smallest
     axes.figure.legend(
         loc="center right",
         title=f"Smallest: {amount},\nfrom {round(way + 180) % 360} degrees",
