@@ -119,7 +119,7 @@ def test_a_row_has_no_secret_and_no_absolute_path(tmp_path, monkeypatch):
 
 
 def stored(folder):
-    rows = [{"seed": 3, "threat": {}, "state": {"qpos": [0.123456789]}}]
+    rows = [{"state": {"qpos": [0.123456789]}, "threat": {}, "seed": 3}]
     provenance = {"device": "cpu", "failures": 1}
     result = Result("a", "v", "test", "fail", provenance=provenance, failures=rows)
     write_reports(Run((result,)), folder)

@@ -13,6 +13,8 @@ from robustgate.core.secrets import hidden
 from robustgate.report.result import Result, Run
 
 FAILURES_FILE = "failures.jsonl"
+_OPENING = dict.fromkeys(("id", "victim", "seed", "threat"))
+"""The first keys of a line, by which `is_ours` knows the file."""
 _SETTINGS = ("task", "threat", "defense", "env")
 
 
@@ -32,7 +34,7 @@ def for_others(row: dict[str, Any]) -> dict[str, Any]:
 def failures_document(run: Run) -> str:
     """By id, since the order of the results depends on how a run was split."""
     return "".join(
-        json.dumps({"id": result.id, "victim": result.victim, **row}, allow_nan=False) + "\n"
+        json.dumps(_OPENING | {"id": result.id, "victim": result.victim} | row) + "\n"
         for result in sorted(run.results, key=lambda result: result.id)
         for row in result.failures
     )
