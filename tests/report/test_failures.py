@@ -88,6 +88,7 @@ def test_a_low_return_is_no_failed_episode(project):
     assert (result.verdict, result.failures) == ("fail", [])
 
 
+@pytest.mark.slow
 def test_every_level_of_a_breaking_point_has_its_rows(project):
     levels = {"check": "breaking_point", "fault": "push", "levels": [0.5, 1, 3], "min": 0.5}
     result = judged(project, levels | {"holds": FALLS}, DRIFTING, 32)
