@@ -57,7 +57,7 @@ def test_a_run_with_secrets_everywhere(project, monkeypatch):
     assert outcome.verdicts == {"test_clean_return[toy]": "pass", "test_leaks[toy]": "error"}
     assert outcome.results["provenance"]["arguments"] == ["robustness_tests", "--robust-device=cpu"]
     texts = {path.name: path.read_text() for path in (project.folder / "reports").glob("[!.]*")}
-    assert len(texts) == 6
+    assert len(texts) == 7
     assert [(name, x) for name, text in texts.items() for x in SECRETS if x in text] == []
     monkeypatch.chdir(project.folder)
     assert main(["replay", "clean_return"]) == 0  # the factory asserts that it has the real ones

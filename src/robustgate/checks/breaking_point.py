@@ -36,7 +36,6 @@ from robustgate.checks.wording import unit_of
 from robustgate.config.base import KeyFault, Listed, NonNegative, with_canonical_keys
 from robustgate.core.errors import GateError, at, unknown
 from robustgate.core.registry import canonical
-from robustgate.evaluation.aiming import Aim
 from robustgate.stats.decision import Verdict, episodes_needed
 from robustgate.stats.intervals import Interval
 from robustgate.threats.bounded import WORST, Objective
@@ -168,6 +167,8 @@ class BreakingPoint(Requirement):
         look, required = scouting(self.holds, runner, SURE, times=2), self._required_levels()
 
         def search(severity: float, start: Lead | None) -> Lead:
+            from robustgate.evaluation.aiming import Aim  # which loads torch
+
             trials = self.at_level(severity).following(start).plan(runner.shipped).trials
             aimed = next(x for trial in trials for x in trial.conditions if x.threat)
             with at(f"at the level {severity:.4g}"):

@@ -13,7 +13,6 @@ from robustgate.checks.details import AimFound, TrainingCurve
 from robustgate.checks.plan import Obstacle
 from robustgate.core.errors import GateError
 from robustgate.core.output import OWED
-from robustgate.evaluation.aiming import Aim
 from robustgate.evaluation.records import CLEAN, Condition, EpisodeRecord, Records
 from robustgate.stats.decision import Verdict
 from robustgate.threats.base import Exposure
@@ -227,6 +226,8 @@ def training_curves(conditions: Iterable[Condition], runner: Runner) -> list[Tra
 
 def aim_of(conditions: Sequence[Condition], records: Records, runner: Runner) -> AimFound | None:
     """Return where the search aimed the strongest of these, if it is aimed."""
+    from robustgate.evaluation.aiming import Aim  # which loads torch
+
     condition = max(conditions, key=lambda condition: condition.budget)
     if not (condition.threat and condition.threat.is_aimed):
         return None
