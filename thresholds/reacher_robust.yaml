@@ -16,5 +16,6 @@ requirements:
     budget: [1/255, 4/255]
     corruptions: {gaussian_noise: 0.03, blur: 0.6, jpeg: 0.2, frozen: 0.1}
     temporal: [full, random]
+    combine: 2
     examples: 20
     min: 0.7

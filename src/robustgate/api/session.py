@@ -19,6 +19,7 @@ from robustgate.checks.base import ClosedLoop, Kept
 from robustgate.checks.baselines import own_functions
 from robustgate.checks.cases import Case, EnvOverride
 from robustgate.checks.judge import Judged, judge
+from robustgate.config.document import Document
 from robustgate.core.devices import choose_device
 from robustgate.core.errors import GateError, at, located
 from robustgate.core.imports import import_object
@@ -95,6 +96,7 @@ class Session:
         if key not in self._overridden:
             shared = (self._worker, self._store, self._announce, self._cluster, self._project)
             self._overridden[key] = Session(self.thresholds, self._device, *shared, env)
+            self._overridden[key]._overridden = self._overridden
         self._overridden[key]._is_stock_test = self._is_stock_test
         # Its own first canary may come only after a test has changed the task.
         if self._is_stock_test and self._first_canary:
@@ -155,7 +157,7 @@ class Session:
             return runner, loaded.spec.notes
         note = "this was measured on the victim as the test had changed it, not on the checkpoint."
         runner = Runner(changed, runner.sampling, MemoryStore())
-        runner.failed = self._failed
+        runner.failed = self.runner().failed
         return runner, (*loaded.spec.notes, note)
 
     def _require_as_loaded(self) -> None:
@@ -308,6 +310,11 @@ class _Setup:
         other = self.runner().on(loaded, self.sampling)
         other.failed = None  # its failures are not the victim's
         return other
+
+    def runner_under(self, env: Mapping[str, object]) -> Runner:
+        own = self._session._env or EnvOverride({}, Document({}), ())
+        session = self._session._under(replace(own, keys={**own.keys, **env}))
+        return session._runner_for(self._lent)[0]
 
     def ran_on(self, victim: Runner | Mapping[str, JsonValue]) -> None:
         if isinstance(victim, Runner):

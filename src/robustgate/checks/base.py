@@ -75,6 +75,9 @@ class Setup(Protocol):
     def runner_of(self, victim_file: Path) -> Runner:
         """Another victim, on the same seeds."""
 
+    def runner_under(self, env: Mapping[str, object]) -> Runner:
+        """The victim, with these keys on top of the requirement's `env`."""
+
     def ran_on(self, victim: Runner | Mapping[str, JsonValue]) -> None:
         """For a check that loads the victim in its own way: that, or its provenance."""
 

@@ -15,10 +15,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, SerializeAsAny, ValidationInfo
 
-from robustgate.checks.base import CASE_KEYS, ClosedLoop, Finding, Requirement, Setup
+from robustgate.checks.base import ClosedLoop, Finding, Requirement, Setup
 from robustgate.checks.bracket import BracketDetails, Level
-from robustgate.checks.cases import ALIASES
-from robustgate.checks.closed_loop import AtOneBudget, Attacked, closed_loop_checks
+from robustgate.checks.closed_loop import THREAT_KEYS, AtOneBudget, Attacked, held_check
 from robustgate.checks.details import Details
 from robustgate.checks.judge import Judged, judge, require_runnable
 from robustgate.checks.placing import (
@@ -33,9 +32,8 @@ from robustgate.checks.placing import (
     under_the_worst_aim,
 )
 from robustgate.checks.wording import unit_of
-from robustgate.config.base import KeyFault, Listed, NonNegative, with_canonical_keys
-from robustgate.core.errors import GateError, at, unknown
-from robustgate.core.registry import canonical
+from robustgate.config.base import KeyFault, Listed, NonNegative
+from robustgate.core.errors import GateError, at
 from robustgate.stats.decision import Verdict, episodes_needed
 from robustgate.stats.intervals import Interval
 from robustgate.threats.bounded import WORST, Objective
@@ -45,8 +43,6 @@ from robustgate.threats.schedules import Temporal
 
 if TYPE_CHECKING:
     from robustgate.evaluation.runner import Runner
-
-_THREAT_KEYS = ("attack", "objective", "temporal")
 
 
 def _range(ends: tuple[float, ...], info: ValidationInfo) -> tuple[float, ...]:
@@ -68,30 +64,15 @@ def _levels(levels: tuple[float, ...], info: ValidationInfo) -> tuple[float, ...
 
 def _holds(written: object, info: ValidationInfo) -> AtOneBudget:
     """Under the requirement's threat, at its highest level."""
-    data = with_canonical_keys(written)
-    if not isinstance(data, Mapping) or "check" not in data:
-        raise ValueError("expected a check with its bound, such as {check: retention, min: 0.7}")
-    fitting = {name: x for name, x in closed_loop_checks().items() if issubclass(x, AtOneBudget)}
-    if (model := fitting.get(canonical(str(data["check"])))) is None:
-        raise KeyFault("check", unknown("check at one severity", data["check"], fitting))
-    for key in data:
-        if ALIASES.get(key, key) in (*_THREAT_KEYS, *CASE_KEYS):
-            raise KeyFault(key, "belongs beside `holds`, not inside it")
-        if ALIASES.get(key, key) in ("budget", "budgets"):
-            raise KeyFault(key, "is set at each level: give `range` or `levels` beside `holds`")
-    threat = {key: info.data[key] for key in _THREAT_KEYS if key in info.data}
+    threat = {key: info.data[key] for key in THREAT_KEYS if key in info.data}
     threat["budget"] = max(info.data.get("range") or info.data.get("levels") or [0])
-    own = {**data, **threat, "check": canonical(data["check"])}
-    holds = model.model_validate(own, context=info.context)
-    if holds.threshold is None:
-        raise ValueError(f"{holds.check} needs a bound: add `{holds.BOUND}:`")
-    return holds
+    return held_check(written, info, threat, "`range` or `levels`")
 
 
 class BreakingPoint(Requirement):
     DETAILS: ClassVar[type[Details]] = BracketDetails
     TAKES_ENV: ClassVar[bool] = True
-    AXES: ClassVar[tuple[str, ...]] = _THREAT_KEYS
+    AXES: ClassVar[tuple[str, ...]] = THREAT_KEYS
     SEVERITIES: ClassVar[tuple[str, ...]] = ("range", "levels", "min")
 
     attack: AnyThreat
@@ -200,8 +181,8 @@ class BreakingPoint(Requirement):
         return [self.holds.check, *self.holds.model_copy(update={"budget": None}).id_parts()]
 
     def params(self) -> dict[str, Any]:
-        threat = Attacked(check=self.check, **{key: getattr(self, key) for key in _THREAT_KEYS})
-        holds = self.holds.model_dump(mode="json", exclude={*_THREAT_KEYS, "budget", "reason"})
+        threat = Attacked(check=self.check, **{key: getattr(self, key) for key in THREAT_KEYS})
+        holds = self.holds.model_dump(mode="json", exclude={*THREAT_KEYS, "budget", "reason"})
         own = self.model_dump(mode="json", include={"range", "levels"})
         return threat.params() | own | {"holds": holds}
 

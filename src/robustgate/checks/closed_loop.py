@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, ValidationInfo, model_validator
 
-from robustgate.checks.base import CHECKS, ClosedLoop, Workload
+from robustgate.checks.base import CASE_KEYS, CHECKS, ClosedLoop, Workload
+from robustgate.checks.cases import ALIASES
 from robustgate.checks.evidence import Evidence
 from robustgate.checks.plan import Adversary, Reading, Trial
-from robustgate.config.base import KeyFault, Listed, NonNegative, name_or_import_path
+from robustgate.config.base import (
+    KeyFault,
+    Listed,
+    NonNegative,
+    name_or_import_path,
+    with_canonical_keys,
+)
 from robustgate.config.defense import Defense
+from robustgate.core.errors import unknown
+from robustgate.core.registry import canonical
 from robustgate.evaluation.records import Condition
 from robustgate.threats.base import MOST_AIM_EPISODES, Threat
 from robustgate.threats.bounded import WORST, Objective
@@ -23,6 +32,7 @@ from robustgate.threats.schedules import Temporal
 if TYPE_CHECKING:
     from robustgate.policy.controller import Controller
 
+THREAT_KEYS = ("attack", "objective", "temporal")
 Metric = Annotated[str, name_or_import_path("metric", ("return", "success"))]
 
 
@@ -59,8 +69,7 @@ class Attacked(ClosedLoop):
         return [self.attack.label, *objective, self.temporal.label]
 
     def params(self) -> dict[str, Any]:
-        threat_keys = ("attack", "objective", "temporal")
-        own = {key: value for key, value in super().params().items() if key not in threat_keys}
+        own = {key: value for key, value in super().params().items() if key not in THREAT_KEYS}
         if self.attack is None:
             return {"attack": None, **own}
         return {
@@ -148,3 +157,25 @@ class AtOneBudget(Attacked):
             adversary.name: adversary.at(self.budget) for adversary in self.adversaries(controller)
         }
         return tuple(Trial(name, (each,), partial(read, each)) for name, each in attacked.items())
+
+
+def held_check(
+    written: object, info: ValidationInfo, threat: Mapping[str, object], levels: str
+) -> AtOneBudget:
+    """Read `holds` under the threat of the check around it. `levels` names that check's keys."""
+    data = with_canonical_keys(written)
+    if not isinstance(data, Mapping) or "check" not in data:
+        raise ValueError("expected a check with its bound, such as {check: retention, min: 0.7}")
+    fitting = {name: x for name, x in closed_loop_checks().items() if issubclass(x, AtOneBudget)}
+    if (model := fitting.get(canonical(str(data["check"])))) is None:
+        raise KeyFault("check", unknown("check at one severity", data["check"], fitting))
+    for key in data:
+        if ALIASES.get(key, key) in (*THREAT_KEYS, *CASE_KEYS):
+            raise KeyFault(key, "belongs beside `holds`, not inside it")
+        if ALIASES.get(key, key) in ("budget", "budgets"):
+            raise KeyFault(key, f"is set at each level: give {levels} beside `holds`")
+    own = {**data, **threat, "check": canonical(data["check"])}
+    holds = model.model_validate(own, context=info.context)
+    if holds.threshold is None:
+        raise ValueError(f"{holds.check} needs a bound: add `{holds.BOUND}:`")
+    return holds

@@ -81,6 +81,18 @@ class Episodes:
         pass
 
 
+class CommandRanges(Protocol):
+    @property
+    def axes(self) -> int:
+        """The count of the numbers that can vary."""
+
+    def at(self, shares: Sequence[float]) -> np.ndarray:
+        """Return the schedule that has each of those numbers at this share of its range."""
+
+    def milder(self, shares: Sequence[float], component: int) -> tuple[float, ...]:
+        """Return the shares with one of the velocity's components as near to 0 as it may be."""
+
+
 class Simulator:
     observation_space: Space
     action_space: Space
@@ -106,6 +118,8 @@ class Simulator:
     """What the victim did when its episode terminates, for a report to say."""
     ending_signal: tuple[str, float] | None = None
     """The signal that best shows that coming, and the level at which it does."""
+    commands: CommandRanges | None = None
+    """What a robot may be told to do, for a search to choose from."""
     layout: Layout | None = None
     IF_SHARED = (
         "Keep what changes on `self`, and not in the class, a module, a default argument or one "

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from pydantic import BaseModel
 
-from robustgate.evaluation.scouting import Danger, Scout, Try
+from robustgate.evaluation.scouting import Danger, Scout, Try, has_slope, mean_danger
 from robustgate.stats.directions import mildest_by_direction
 from robustgate.threats.base import AIM_EPISODES, Context, Draw
 from robustgate.threats.goal import Lead
@@ -101,11 +101,7 @@ class _Candidate:
 
     @property
     def mean(self) -> Danger:
-        return _mean(self.dangers)
-
-
-def _mean(dangers: Sequence[Danger]) -> Danger:
-    return Danger(*np.mean(dangers, 0).tolist())
+        return mean_danger(self.dangers)
 
 
 def search(
@@ -149,13 +145,13 @@ def search(
             else:
                 confirm(_FINALISTS)
     best = max((x for x in candidates if x.is_confirmed), key=lambda candidate: candidate.mean)
-    found, spread = axes.at(best.point), np.ptp([x.mean for x in candidates], axis=0)
+    found = axes.at(best.point)
     return Aim(
         levels=list(found.levels),
         draws=dict(found.draws),
         tries=len(candidates),
         failed=best.mean.failed,
-        has_slope=bool(spread.max() > 1e-6 * max(abs(best.mean.margin), 1e-3)),
+        has_slope=has_slope([candidate.mean for candidate in candidates]),
         steps=scout.steps,
         step_seconds=scout.step_seconds,
         felled=_felled(threat, [axes.at(x.point) for x in candidates if x.mean.failed]),
@@ -184,7 +180,9 @@ def weakness(
     axes = _Axes(threat, context)
     with scouting(axes.undisturbed) as scout:
         tries = (Try(aim.levels, aim.draws), axes.at_random)
-        aimed, drawn = (_mean(scout.play([attempt] * AIM_EPISODES, _LOOK)) for attempt in tries)
+        aimed, drawn = (
+            mean_danger(scout.play([attempt] * AIM_EPISODES, _LOOK)) for attempt in tries
+        )
     if aimed <= drawn:
         return f"on fresh episodes, its aim did no more harm than random draws. {cure}"
     return None

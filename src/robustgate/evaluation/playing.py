@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from typing import Any, Self
@@ -14,6 +14,7 @@ from robustgate.core.errors import blame
 from robustgate.core.isolation import isolated
 from robustgate.core.noise import Noise
 from robustgate.core.pace import Pace, Stage
+from robustgate.core.project import digest
 from robustgate.envs.batch import EpisodeBatch
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.rest import rest_action
@@ -24,12 +25,13 @@ from robustgate.evaluation.blocks import SURVEYED_EPISODES, lanes_for
 from robustgate.evaluation.measurements import Measurements
 from robustgate.evaluation.records import CLEAN, RANDOM, Condition, EpisodeRecord
 from robustgate.evaluation.rollout import StandIn, Step, Threaten, Watcher, roll_out
-from robustgate.evaluation.scouting import Scout, Try
+from robustgate.evaluation.scouting import Danger, Scout, Try, places_of
 from robustgate.evaluation.surveys import Deviations, Stakes, StateSample
 from robustgate.policy.action_units import extreme_actions, middle_action
 from robustgate.policy.controller import Timestep
 from robustgate.policy.player import Player
 from robustgate.threats.base import Context, Feedback, Hooks, Prepared, Stored, Threat
+from robustgate.threats.goal import Goal
 from robustgate.threats.openings import Openings
 from robustgate.threats.schedules import Schedule, Temporal
 from robustgate.threats.threatened import Threatened, require_applicable
@@ -132,7 +134,7 @@ class Playing(Measurements):
             lengths: Callable[[], np.ndarray],
         ) -> Threatened:
             levels = np.array([attempt.levels for attempt in tries])
-            clean = usual(np.arange(len(tries)))
+            clean = usual(places_of(tries))
             # Once played, the scout's own first episodes stand in for clean ones.
             schedule = replace(
                 clean, lengths=lambda: lengths() if len(lengths()) else clean.lengths()
@@ -144,6 +146,43 @@ class Playing(Measurements):
 
         controller, environment = self.controller(condition.defense), self.loaded.environment
         return Scout(environment, controller, self.seeds(block), threat.goal, threaten, undisturbed)
+
+    def sweep(
+        self, condition: Condition, goal: Goal, block: range, tries: Sequence[Try]
+    ) -> list[tuple[Danger, float]]:
+        """Return the danger and the score of each variant of the condition's threat, cached."""
+        assert condition.threat is not None
+        threat = condition.threat.model_copy(update={"goal": goal})
+        searching = condition.model_copy(update={"threat": threat})
+
+        def measure(some: Sequence[Try]) -> list[list[float]]:
+            clean = self.episodes_of(Condition(defense=condition.defense), block)
+            scout = self.scout(searching, block, self.prepare(condition), some[0])
+            self.announce(f"searching {len(some)} episodes around {condition.label}")
+            with isolated(0), blame("the victim crashed"):
+                return [[*danger, score] for danger, score in scout.sweep(some, clean)]
+
+        found, size = [], self.site.largest_block
+        for some in (tries[first : first + size] for first in range(0, len(tries), size)):
+            what = f"sweep {digest(repr(some))}"
+            found += self.shared(what, block, partial(measure, some), condition=searching)
+        return [(Danger(failed, margin), score) for failed, margin, score in found]
+
+    def episodes_of(self, condition: Condition, block: range) -> list[EpisodeRecord]:
+        """Return episodes that belong to no look, such as those of a search."""
+        size = self.site.largest_block
+        parts = (block[first : first + size] for first in range(0, len(block), size))
+        return [record for part in parts for record in self._block(condition, part)]
+
+    def pinned(
+        self, threat: Threat, at: Condition, block: range, draws: Mapping[str, Any]
+    ) -> Threat:
+        """Return a part of a condition's threat, with keys that fix these draws where they can."""
+        rows = {name: np.array([value] * len(block)) for name, value in draws.items()}
+        timetable = self._schedule(at, block)(np.arange(len(block))).timetable
+        context, noise = self.context(at, {}), Noise.from_seeds(self.seeds(block))
+        given = {**threat.drawn(context, noise), **rows}
+        return threat.pinned(replace(context, draws=given, timetable=timetable), noise)
 
     def require_runnable(self, condition: Condition) -> None:
         """Raise whatever can be found wrong with it before an episode runs."""

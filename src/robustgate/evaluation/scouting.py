@@ -29,6 +29,14 @@ class Try:
     """Of the threats under `after`, and then of the outer one."""
     draws: Mapping[str, Any] = field(default_factory=dict)
     """What is not given here is drawn as usual."""
+    command: Sequence[Sequence[float]] | None = None
+    """A robot's schedule, in place of the one that its episode draws. Only `sweep` takes it."""
+    episode: int | None = None
+    """Its place among the scout's episodes, for `sweep`."""
+
+
+def places_of(tries: Sequence[Try]) -> np.ndarray:
+    return np.array([place if x.episode is None else x.episode for place, x in enumerate(tries)])
 
 
 class Danger(NamedTuple):
@@ -36,6 +44,15 @@ class Danger(NamedTuple):
 
     failed: float
     margin: float
+
+
+def mean_danger(dangers: Sequence[Danger]) -> Danger:
+    return Danger(*np.mean(dangers, 0).tolist())
+
+
+def has_slope(dangers: Sequence[Danger]) -> bool:
+    """Whether anything tells these apart, so that a search can be steered."""
+    return bool(np.ptp(dangers, axis=0).max() > 1e-6 * max(abs(max(dangers).margin), 1e-3))
 
 
 Threaten = Callable[[EpisodeBatch, Player, Sequence[Try], Callable[[], np.ndarray]], Threatened]
@@ -87,8 +104,11 @@ class Scout:
         return int(self._lengths.max())
 
     def _begun(self, tries: Sequence[Try]) -> tuple[EpisodeBatch, Player, Threatened]:
-        seeds = self._seeds[: len(tries)]
+        seeds = [self._seeds[place] for place in places_of(tries)]
         batch, player = EpisodeBatch(self._environment, seeds), Player(self._controller, seeds)
+        for row, attempt in enumerate(tries):
+            if attempt.command is not None:
+                batch.command(row, np.array(attempt.command))
         return (
             batch,
             player,
@@ -119,6 +139,22 @@ class Scout:
         count = len(self._seeds)
         groups = (tries[first : first + count] for first in range(0, len(tries), count))
         return [danger for group in groups for danger in self._play_group(group, seconds)]
+
+    @torch.no_grad()
+    def sweep(
+        self, tries: Sequence[Try], clean: Sequence[EpisodeStats]
+    ) -> list[tuple[Danger, float]]:
+        """Play any number of tries as one batch of whole episodes, and give their scores too.
+
+        `clean` are the scout's episodes under no threat, so it need not have been entered.
+        """
+        self._scores = [self._goal.slack(clean[place]) for place in places_of(tries)]
+        batch, player, world = self._begun(tries)
+        with batch:
+            dangers = self._finish(batch, player, world, np.zeros(len(tries), int), 0)
+        success = self._environment.spec.success
+        scores = [self._goal.score(stats, success) for stats in batch.episode_stats]
+        return list(zip(dangers, scores, strict=True))
 
     def _play_group(self, tries: Sequence[Try], seconds: float) -> list[Danger]:
         padded = [*tries, *[tries[-1]] * (len(self._seeds) - len(tries))]

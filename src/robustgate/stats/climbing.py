@@ -35,3 +35,9 @@ class Climb:
         fresh = int(_FRESH * count)
         points[:fresh] = draws.uniform(size=(fresh, len(self._wraps)))
         return points
+
+
+def on_few_levels(values: np.ndarray, count: int) -> np.ndarray:
+    """Move each value to the nearest of at most `count`, which lie closest where most values do."""
+    levels = np.quantile(values, np.linspace(0, 1, count), method="nearest")
+    return levels[np.abs(values[:, None] - levels).argmin(1)]

@@ -4,9 +4,9 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from robustgate.checks.fuzz.envelope import Envelope, Scenario, Space
-from robustgate.checks.fuzz.search import scenarios_in
+from robustgate.checks.fuzz.envelope import LEVELS, Envelope, Part, Scenario, Source, Space
 from robustgate.config.document import Document
+from robustgate.threats.schedules import Temporal
 
 __all__ = ["temporal_modes", "threats"]
 
@@ -14,10 +14,22 @@ __all__ = ["temporal_modes", "threats"]
 def threats(**envelope: Any) -> st.SearchStrategy[dict[str, Any]]:
     """Keyword arguments for `gate.retention` and its kin, from the envelope of a `fuzz` check.
 
-    Without `objectives`, attacks aim at `policy`.
+    Without `objectives`, attacks aim at `policy`. Without `combine`, a draw has at most two parts.
     """
+    envelope = {"combine": 2, **envelope}
     space = Space.of(Document(envelope).validate(Envelope, envelope), ["policy"])
-    return scenarios_in(space).map(_keywords)
+    mixes = [mix for size in range(1, space.combine + 1) for mix in space.mixes(size)]
+    levels = st.tuples(*[st.integers(0, LEVELS - 1)] * space.combine)
+    drawn = st.builds(_scenario, st.sampled_from(mixes), levels, st.sampled_from(space.temporal))
+    return drawn.map(_keywords)
+
+
+def _scenario(mix: tuple[Source, ...], levels: tuple[int, ...], temporal: Temporal) -> Scenario:
+    parts = (
+        Part(source, source.strengths[level * len(source.strengths) // LEVELS])
+        for source, level in zip(mix, levels, strict=False)
+    )
+    return Scenario(tuple(parts), temporal)
 
 
 def _keywords(scenario: Scenario) -> dict[str, Any]:

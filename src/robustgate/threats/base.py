@@ -323,6 +323,13 @@ class Threat(Named):
         """Of one that shoves a body: where these draws of `direction` do, in the world's frame."""
         return None
 
+    def pinned(self, context: Context, noise: Noise) -> Self:
+        """Return it with keys that fix `context.draws`, as far as it has such keys.
+
+        Every episode's row of those draws is the same.
+        """
+        return self
+
     def uniform(self, noise: Noise, count: int) -> np.ndarray:
         return noise.uniform(count).numpy()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from itertools import combinations
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from robustgate.checks.closed_loop import AtOneBudget
 from robustgate.config.base import Count, KeyFault, Listed, NonNegative, Spec, one_of
 from robustgate.threats.base import Threat
 from robustgate.threats.bounded import OBJECTIVES
@@ -91,17 +92,21 @@ class Envelope(Spec):
     faults: Annotated[
         tuple[RangedFault, ...], PlainValidator(_faults), PlainSerializer(_as_written)
     ] = ()
-    combine: Count = 2
-    """The most attacks, corruptions and faults at once."""
+    combine: Count | None = None
+    """The most attacks, corruptions and faults at once. By default, all of them."""
     temporal: Annotated[tuple[Temporal, ...], Listed] = (Temporal(name="full"),)
 
     @classmethod
     def expand(cls, data: Any) -> Any:
         return {"budget" if key == "budgets" else key: value for key, value in data.items()}
 
+    @property
+    def may_lack_threats(self) -> bool:
+        return False
+
     @model_validator(mode="after")
     def _is_not_empty(self) -> Self:
-        if not (self.attacks or self.corruptions or self.faults):
+        if not (self.attacks or self.corruptions or self.faults or self.may_lack_threats):
             raise ValueError("the envelope is empty: give `attacks`, `corruptions` or `faults`")
         if self.attacks and self.budget is None:
             raise KeyFault("budget", "`attacks` need a range, such as [0, 0.05]")
@@ -124,17 +129,35 @@ class Source:
 
     attack: Threat
     objective: str | None
+    span: Range
     strengths: tuple[float, ...]
+    """A coarse grid over its range, without 0."""
+
+    @classmethod
+    def of(cls, attack: Threat, objective: str | None, span: Range) -> Self:
+        grid = np.linspace(span.min, span.max, LEVELS + (span.min == 0))
+        inner = [attack.rounded(level, digits=3) for level in grid[1:-1].tolist()]
+        # The ends stay exact: 8/255 in three digits would be a pixel level less or more.
+        values = {span.min, span.max, *inner}
+        strengths = sorted(value for value in values if value and span.min <= value <= span.max)
+        return cls(attack, objective, span, tuple(strengths))
+
+    @property
+    def top(self) -> "Part":
+        return Part(self, self.span.max)
 
 
 @dataclass(frozen=True)
 class Part:
     source: Source
-    level: int
+    strength: float
+    draws: tuple[tuple[str, float | tuple[float, ...]], ...] = ()
+    """What it draws in every episode, by name. A requirement can only say `aim: worst` for them."""
 
     @property
-    def strength(self) -> float:
-        return self.source.strengths[self.level]
+    def threat(self) -> Threat:
+        attack = self.source.attack
+        return attack.model_copy(update={"aim": "worst"}) if self.draws else attack
 
 
 @dataclass(frozen=True)
@@ -142,15 +165,17 @@ class Scenario:
     parts: tuple[Part, ...]
     """In the order in which they act."""
     temporal: Temporal
+    command: tuple[float, ...] = ()
+    """The share of its range, for each number of a robot's command. If empty, they are drawn."""
 
     def settings(self) -> dict[str, Any]:
-        """As the keys of a requirement, in plain data."""
+        """Return its threat as the keys of a requirement, in plain data."""
+        if not self.parts:
+            return {}
         *earlier, last = self.parts
-        attack = last.source.attack.written()
+        attack = last.threat.written()
         if earlier:
-            after = {
-                x.source.attack.name: Member(x.source.attack, x.strength).written() for x in earlier
-            }
+            after = {x.threat.name: Member(x.threat, x.strength).written() for x in earlier}
             attack = {**({"name": attack} if isinstance(attack, str) else attack), "after": after}
         aim = {"objective": last.source.objective} if last.source.objective else {}
         return {
@@ -160,24 +185,30 @@ class Scenario:
             "temporal": self.temporal.written(),
         }
 
-    def without(self, index: int) -> "Scenario":
-        return replace(self, parts=self.parts[:index] + self.parts[index + 1 :])
+    def applied_to(self, check: AtOneBudget) -> AtOneBudget:
+        """Return the check under this threat, read as it would be from a file."""
+        keys = self.settings()
+        attack = threat_from(keys["attack"]) if keys else None
+        threat = {"budget": None, **keys, "attack": attack, "temporal": self.temporal}
+        return check.model_copy(update=threat)
+
+    @property
+    def is_aimed(self) -> bool:
+        return any(part.draws for part in self.parts)
+
+    def unaimed(self) -> "Scenario":
+        return replace(self, parts=tuple(replace(part, draws=()) for part in self.parts))
 
     def at_top(self) -> "Scenario":
-        parts = (replace(part, level=len(part.source.strengths) - 1) for part in self.parts)
-        return replace(self, parts=tuple(parts))
+        return replace(self, parts=tuple(part.source.top for part in self.parts))
 
-    def at_level(self, index: int, level: int) -> "Scenario":
-        part = replace(self.parts[index], level=level)
-        return replace(self, parts=(*self.parts[:index], part, *self.parts[index + 1 :]))
+    def with_part(self, index: int, *part: Part) -> "Scenario":
+        """Replace one part, or with none given, remove it."""
+        return replace(self, parts=(*self.parts[:index], *part, *self.parts[index + 1 :]))
 
 
-def _strengths(attack: Threat, span: Range) -> tuple[float, ...]:
-    grid = np.linspace(span.min, span.max, LEVELS + (span.min == 0))
-    inner = [attack.rounded(level, digits=3) for level in grid[1:-1].tolist()]
-    # The ends stay exact: 8/255 in three digits would be a pixel level less or more.
-    values = {span.min, span.max, *inner}
-    return tuple(sorted(each for each in values if each and span.min <= each <= span.max))
+def _unaimed(threat: Threat) -> Threat:
+    return threat.model_copy(update={"aim": None}) if threat.is_aimed else threat
 
 
 @dataclass(frozen=True)
@@ -185,17 +216,22 @@ class Space:
     corruptions: tuple[Source, ...]
     """With the faults, which combine as freely."""
     attacks: tuple[Source, ...]
+    """At most one of them acts at a time, and it acts last."""
     combine: int
     temporal: tuple[Temporal, ...]
 
     @classmethod
-    def of(cls, envelope: Envelope, objectives: Sequence[str]) -> "Space":
-        """`objectives` are used where the envelope names none."""
-        blind = [(fault.threat, fault.span) for fault in envelope.faults]
+    def of(cls, envelope: Envelope, objectives: Sequence[str], *, aims: bool = True) -> "Space":
+        """`objectives` are used where the envelope names none. `aims` keeps any `aim: worst`."""
+        blind = [
+            (fault.threat if aims else _unaimed(fault.threat), fault.span)
+            for fault in envelope.faults
+        ]
         blind += [(threat_from(name), span) for name, span in envelope.corruptions.items()]
-        corruptions = [Source(attack, None, _strengths(attack, span)) for attack, span in blind]
+        corruptions = [Source.of(attack, None, span) for attack, span in blind]
+        corruptions.sort(key=lambda source: source.attack.is_trained)  # which must act last
         attacks = [
-            Source(attack.model_copy(update=norm), objective, _strengths(attack, span))
+            Source.of(attack.model_copy(update=norm), objective, span)
             for span in filter(None, [envelope.budget])
             for attack in envelope.attacks
             for norm in [{"norm": name} for name in envelope.norms] or [{}]
@@ -203,31 +239,25 @@ class Space:
                 map(attack.objective_under, envelope.objectives or objectives)
             )
         ]
-        return cls(tuple(corruptions), tuple(attacks), envelope.combine, envelope.temporal)
+        most = len(corruptions) + bool(attacks)
+        combine = min(envelope.combine or most, most)
+        return cls(tuple(corruptions), tuple(attacks), combine, envelope.temporal)
 
-    def mixes(self) -> Iterator[tuple[Source, ...]]:
-        """Every set of sources that may act together, smallest first. At most one attacks."""
-        for size in range(1, self.combine + 1):
-            yield from combinations(self.corruptions, size)
-            for others, attack in product(combinations(self.corruptions, size - 1), self.attacks):
-                yield (*others, attack)
+    def mixes(self, size: int) -> Iterator[tuple[Source, ...]]:
+        """Yield every set of so many sources that may act together."""
+        yield from combinations(self.corruptions, size)
+        for attack in self.attacks:
+            yield from ((*others, attack) for others in combinations(self.corruptions, size - 1))
 
     def corners(self) -> list[Scenario]:
         """The fullest mixes at their top strengths, where a weakness is likeliest to show."""
-        mixes = list(self.mixes())
-        fullest = [mix for mix in mixes if len(mix) == len(mixes[-1])]
-        return [
-            Scenario(
-                tuple(Part(source, len(source.strengths) - 1) for source in mix), self._densest
-            )
-            for mix in fullest
-        ]
+        mixes = self.mixes(self.combine)
+        return [Scenario(tuple(source.top for source in mix), self._densest) for mix in mixes]
 
     def tops(self) -> list[Scenario]:
         """Each source alone at its top strength, and the first of them under every other mode."""
-        parts = [
-            (Part(source, len(source.strengths) - 1),) for source in self.attacks + self.corruptions
-        ]
+        parts: list[tuple[Part, ...]] = [(x.top,) for x in self.attacks + self.corruptions]
+        parts = parts or [()]
         alone = [Scenario(each, self._densest) for each in parts]
         return list(dict.fromkeys(alone + [Scenario(parts[0], mode) for mode in self.temporal]))
 

@@ -1,7 +1,7 @@
 """What a robot is told to do: one velocity, a schedule, or a velocity that is drawn again."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Annotated, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from robustgate.config.base import KeyFault, Number, Spec, as_list, in_units, pa
 
 Span = float | tuple[float, float]
 """A number, or the range from which one is drawn."""
+_STANDS_ABOVE = 0.75
 
 
 def _span(value: object) -> Span:
@@ -101,6 +102,50 @@ def drawn_schedule(command: Command, seconds: float, draws: np.random.Generator)
         rows.append([time, *value * (draws.uniform() >= command.standing)])
         time += draws.uniform(*ends_of(command.every))[0]
     return np.array(rows)
+
+
+class RangedCommand:
+    """Maps the unit cube to schedules that a command could draw.
+
+    One that is drawn again and again alternates between two velocities.
+    """
+
+    def __init__(self, command: Command, seconds: float) -> None:
+        """No change may come after `seconds`."""
+        self._seconds, self._is_redrawn = seconds, isinstance(command, Redrawn)
+        if isinstance(command, Redrawn):  # the fifth number says whether it stands
+            rows = [(command.every, *command.value, (0.0, float(command.standing > 0)))] * 2
+        else:
+            rows = [(change.at, *change.value, 0.0) for change in changes_of(command)]
+        self._low, self._high = np.stack([ends_of(*row) for row in rows], 1)
+        self._varies = self._low < self._high
+        self.axes = int(self._varies.sum())
+
+    def at(self, shares: Sequence[float]) -> np.ndarray:
+        table = self._low.copy()
+        table[self._varies] += (self._high - self._low)[self._varies] * shares
+        table = table.round(3).clip(self._low, self._high) + 0.0
+        table[table[:, 4] > _STANDS_ABOVE, 1:] = 0
+        if not self._is_redrawn:
+            return table[:, :4]
+        rows, time, turns = [], 0.0, cycle(table)
+        while time < self._seconds:
+            lasts, *velocity, _ = next(turns)
+            rows.append([round(time, 6), *velocity])
+            time += lasts
+        return np.array(rows)
+
+    def milder(self, shares: Sequence[float], component: int) -> tuple[float, ...]:
+        widths = np.where(self._varies, self._high - self._low, 1)
+        at_rest = (-self._low / widths).clip(0, 1)[self._varies]
+        is_chosen = np.nonzero(self._varies)[1] == 1 + component
+        return tuple(np.where(is_chosen, at_rest, shares).tolist())
+
+
+def as_written(schedule: np.ndarray) -> list:
+    """Return a schedule as the value of `env.command`."""
+    changes = [{"at": time, "value": velocity} for time, *velocity in schedule.tolist()]
+    return changes if len(changes) > 1 else changes[0]["value"]
 
 
 class Commands:

@@ -14,7 +14,13 @@ from robustgate.core.errors import GateError
 from robustgate.core.imports import import_source
 from robustgate.envs.model_fields import OwnEdits
 from robustgate.envs.physics import Misfit, Physics, Walk, readout_of
-from robustgate.envs.robot.commands import Commands, changes_of, drawn_schedule, ends_of
+from robustgate.envs.robot.commands import (
+    Commands,
+    RangedCommand,
+    changes_of,
+    drawn_schedule,
+    ends_of,
+)
 from robustgate.envs.robot.description import FallRule
 from robustgate.envs.robot.falls import Falls, Stance
 from robustgate.envs.robot.joints import torque_limits
@@ -65,6 +71,8 @@ class Robot(Simulator):
         if rig.reference and deploy.facts.command:
             raise GateError("a tracker follows `env.motion`, so it takes no `env.command`")
         self._require_time_for_the_task()
+        if command := rig.facts.command:
+            self.commands = RangedCommand(command, (self.steps - 1.5) * rig.control_dt)
         strongest = float(np.abs(torque_limits(rig.model, rig.joints)).max())
         self.signal_ceilings = CEILINGS | {"torque": strongest}
         self.ending_signal = ("tilt", fall.tilt)

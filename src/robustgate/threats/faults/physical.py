@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import BeforeValidator, StrictStr
@@ -33,6 +33,18 @@ class PhysicalFault(Fault):
     def fitted(self, sample: Physics, context: Context, noise: Noise) -> Hooks:
         """`sample` shows what the simulator is like. Raises `Misfit` if it cannot apply."""
         raise NotImplementedError
+
+    def pinned(self, context: Context, noise: Noise) -> Self:
+        from robustgate.envs.mechanics import body_named, headings
+
+        if not (self.DRAWN.get("direction") and "direction" in self.searched_draws(context)):
+            return self
+        with self.trial(context) as batch:
+            sample = physics_of(batch)
+            plane = headings(sample, body_named(sample, getattr(self, "body", None)))
+        x, y, _ = directions(None, plane, self.drawn(context, noise)["direction"])[0]
+        degrees = round(math.degrees(math.atan2(y, x)), 2 if len(plane) == 1 else 0) % 360
+        return self.model_copy(update={"direction": degrees})
 
 
 class Shove(PhysicalFault):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import StrictStr
@@ -50,6 +50,11 @@ class Push(Shove):
         seconds = sample.control_dt * context.environment.spec.action_repeat
         return _Pushing(context, body, vectors, seconds, self.at, drawn.get("moment", ()))
 
+    def pinned(self, context: Context, noise: Noise) -> Self:
+        pushing, pinned = self.reset(context, noise), super().pinned(context, noise)
+        assert isinstance(pushing, _Pushing)
+        return pinned.model_copy(update={"at": pushing.usual_time()}) if self.at is None else pinned
+
 
 class _Pushing(Hooks):
     waits = True
@@ -72,6 +77,11 @@ class _Pushing(Hooks):
 
     def is_idle(self, step: int) -> bool:
         return not (~self._is_done & (step >= self._steps[0])).any()
+
+    def usual_time(self) -> float:
+        """Return the median of its moments in seconds, or the last that suits every episode."""
+        first, last = self._steps
+        return round(max(int(min(np.median(first), last.min())), 0) * self._step_seconds, 6)
 
     @cached_property
     def _steps(self) -> tuple[np.ndarray, np.ndarray]:
