@@ -125,14 +125,17 @@ def export(agent: Agent, path: Path) -> None:
     )
 
 
-def train(agent: Agent, herd: Task, rounds: int, is_new: bool) -> Iterator[None]:
-    """Yields whenever it is worth saving the agent."""
+def train(
+    agent: Agent, herd: Task, rounds: int, is_new: bool, slows: bool = True
+) -> Iterator[None]:
+    """Yields whenever it is worth saving the agent. `slows` lowers the rate towards the end."""
     optimiser, rate = torch.optim.Adam(agent.parameters()), 5e-4
     for done in range(1, rounds + 1):
         experience, reward, falls = collect(agent, herd)
         if is_new and done <= 50:
             agent.normalise_by(experience.observations, 1 / done)
-        optimiser.param_groups[0]["lr"] = rate * min(1, 0.1 + 3 * (1 - done / rounds))
+        share = min(1, 0.1 + 3 * (1 - done / rounds)) if slows else 1
+        optimiser.param_groups[0]["lr"] = rate * share
         moved = improve(agent, optimiser, experience)
         rate = float(np.clip(rate * (1.2 if moved < DIVERGENCE else 1 / 1.2), 1e-4, 2e-3))
         if done % 25 == 0:

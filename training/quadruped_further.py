@@ -1,6 +1,6 @@
 """Train the unpushed quadruped further, through the wrapper, on the failures that a gate found.
 
-    python training/quadruped_further.py further.onnx --failures reports/failures.jsonl
+    python training/quadruped_further.py further.onnx --failures failures.jsonl
 
 Without `--failures` it meets random pushes alone.
 """
@@ -19,7 +19,7 @@ from robustgate.wrappers import PolicyInput, Robots, Threatened
 
 START = Path(__file__).parents[1] / "fixtures" / "quadruped_unpushed"
 REQUIREMENT = {"fault": {"name": "push", "aim": "worst"}, "severity": 2.5}
-CRITIC_ROUNDS, ROUNDS, LOG_STD = 15, 225, -1.2
+CRITIC_ROUNDS, ROUNDS, LOG_STD = 15, 100, -1.2
 
 
 class Shaped:
@@ -66,10 +66,11 @@ def main() -> None:
     robots = Robots(START / "victim.yaml", ROBOTS)
     env = PolicyInput(Threatened(robots, REQUIREMENT, failures=arguments.failures))
     agent, task = shipped(START / "policy.onnx"), Shaped(env, seed=1_000_000_000)
-    for rounds, is_whole in (CRITIC_ROUNDS, False), (arguments.rounds, True):
-        agent.requires_grad_(is_whole).critic.requires_grad_()
-        for _ in train(agent, task, rounds, is_new=False):
-            export(agent, arguments.output)
+    agent.requires_grad_(False).critic.requires_grad_()
+    list(train(agent, task, CRITIC_ROUNDS, is_new=False))
+    agent.requires_grad_()
+    for _ in train(agent, task, arguments.rounds, is_new=False, slows=False):
+        export(agent, arguments.output)
     export(agent, arguments.output)
 
 

@@ -77,6 +77,7 @@ def test_an_aimed_requirement_draws_from_all_that_the_search_covers():
     [
         ({"state": {"qpos": [0] * 19}}, "another task, whose size of qpos is 19"),
         ({"task": {"id": "Walker2d-v4"}}, "another task, whose id is Walker2d"),
+        ({"onset_step": 1000}, "after the time limit"),
         ({"draws": {"slope.direction": 1}}, "slope.direction does not fit"),
         ({"draws": {"push.direction": [1, 2]}}, "push.direction does not fit"),
         ({"threat": {"attack": "pgd", "budget": 0.1}}, "pgd needs a victim"),

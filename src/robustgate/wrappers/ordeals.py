@@ -115,6 +115,8 @@ class Ordeals:
     def _replay(self, failure: "_Failure") -> Ordeal:
         view = self._view
         self._require_same_task(failure)
+        if view.declared_limit and (failure.onset_step or 0) >= view.declared_limit:
+            raise GateError(f"it begins after the time limit of {view.declared_limit} steps")
         command = [change.model_dump() for change in failure.command or ()]
         if not failure.threat:  # it failed unharmed, perhaps through its command
             threat = self._threats[0]

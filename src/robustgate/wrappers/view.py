@@ -52,15 +52,19 @@ class View(Simulator):
     def environment(self) -> Environment:
         return Environment.around(self, EnvSpec.model_construct(id=self.name, max_steps=2**63))
 
-    @cached_property
+    @property
     def time_limit(self) -> int:
+        return self.declared_limit or _LENGTH_WITHOUT_LIMIT
+
+    @cached_property
+    def declared_limit(self) -> int | None:
         limits = [
             layer._max_episode_steps
             for layer in layers_of(self.env)
             if isinstance(layer, TimeLimit)
         ]
         declared = getattr(self.env.unwrapped.spec, "max_episode_steps", None)
-        return min(limits, default=declared or _LENGTH_WITHOUT_LIMIT)
+        return min(limits, default=declared)
 
     @cached_property
     def control_dt(self) -> float | None:  # type: ignore[override]
@@ -113,7 +117,7 @@ class RobotView(View):
     def __init__(self, env: Robots, index: int) -> None:
         super().__init__(env, env.single_observation_space, env.single_action_space)
         robot, self.index = env.robot, index
-        self.name, self.time_limit, self.layout = "robot", robot.steps, robot.layout
+        self.name, self.declared_limit, self.layout = "robot", robot.steps, robot.layout
         self.rest_action, self.action_names = robot.rest_action, robot.action_names
 
     def reset(self, seeds: Sequence[int]) -> Episodes:
