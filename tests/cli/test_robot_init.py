@@ -46,6 +46,8 @@ def test_an_isaac_lab_folder_gets_a_gate_that_gives_verdicts(empty, capsys, undi
     )
     release = read_thresholds(empty.folder / "thresholds/release/run_1.yaml").cases
     assert {"rough", "stairs"} <= {case.params().get("attack") for case in release}
+    pushes = [case.params() for case in release if case.params().get("attack") == "push"]
+    assert {params.get("aim") for params in pushes} == {"worst"}
     outcome = empty.run("-k", "speed_error or payload")
     assert env["command"] == [0.5, 0, 0]
     assert "libegl1" in (empty.folder / ".github/workflows/robustness.yml").read_text()

@@ -73,6 +73,7 @@ _MOST_DRIFT = 1.0
 """In radians, with no turn in the command. It is the least that counts as a turn when told to."""
 _SECONDS, _SECONDS_BEFORE = 4, 2  # of one command, and of the command before it
 _SHOVE, _LAG, _FRICTION, _WEAKNESS = 0.5, 20, 0.5, 0.1
+_AIMED = "{name: push, aim: worst}"
 _Env = Mapping[str, object]
 
 
@@ -239,13 +240,17 @@ class RobotGate:
     def _limits(self) -> Iterator[str]:
         walking, load = self.task.walking, self._load
         points: list[tuple[str, _Env, str, float, float, str]] = [
-            ("The hardest shove that it takes", walking, "push", _SHOVE, 3, "m/s"),
+            ("The hardest shove that it takes", walking, _AIMED, _SHOVE, 3, "m/s"),
             ("The heaviest load that it carries", walking, "payload", load, 6 * load, "kg"),
             ("The longest lag that it tolerates", walking, "latency", _LAG, 120, "ms"),
         ]
-        if self.task.can_stand and not self.task.is_tracker:
+        if self.task.is_tracker:  # a motion is too long to search at several severities
+            points.pop(0)
+            shove = _fault(_AIMED, _SHOVE, "m/s")
+            yield self._falls("Stays up when shoved at its weakest moment", shove)
+        elif self.task.can_stand:
             name = "The hardest shove that it takes while it stands"
-            points.insert(1, (name, self._standing, "push", _SHOVE, 3, "m/s"))
+            points.insert(1, (name, self._standing, _AIMED, _SHOVE, 3, "m/s"))
         for name, env, fault, least, most, unit in points:
             reason = f", {_IT_IS_TOLD_TO_STAND}" if env == self._standing else ""
             keys = {"fault": fault, "least": least, "most": most, "unit": unit, "reason": reason}
