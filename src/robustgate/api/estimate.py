@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -22,6 +21,7 @@ from robustgate.core.pace import duration
 from robustgate.envs.settings import EnvSpec
 from robustgate.evaluation.records import CLEAN, Condition
 from robustgate.formats.base import ChatSpec, VictimSpec
+from robustgate.stats.decision import flawless_needed
 from robustgate.threats.model import require_fit_for_pixels
 from robustgate.threats.schedules import Temporal
 
@@ -90,8 +90,7 @@ def _why_never_shown(case: Case, requirement: Requirement, sampling: Sampling) -
         return f"{bound} can never pass: no number of episodes shows that all succeed. Lower it."
 
     def needed(looks: int) -> int:
-        """With no bad episode in n, a rate r is ruled out once (1 - r)^n is below the error."""
-        return math.ceil(math.log(error / looks) / math.log1p(-rate) - 1e-9)
+        return flawless_needed(rate, error / looks)
 
     if requirement.VICTIM is ChatSpec:
         cap, enough, unit, cure = _count_scenes(case), needed(1), "scenes", "Add scenes"

@@ -18,7 +18,8 @@ from robustgate.api.thresholds import Thresholds
 from robustgate.checks.base import ClosedLoop, Kept
 from robustgate.checks.baselines import own_functions
 from robustgate.checks.cases import Case, EnvOverride
-from robustgate.checks.judge import Judged, judge
+from robustgate.checks.judge import judge
+from robustgate.checks.looks import Judged
 from robustgate.config.document import Document
 from robustgate.core.devices import choose_device
 from robustgate.core.errors import GateError, at, located

@@ -19,7 +19,8 @@ from robustgate.checks.base import ClosedLoop, Finding, Requirement, Setup
 from robustgate.checks.bracket import BracketDetails, Level
 from robustgate.checks.closed_loop import THREAT_KEYS, AtOneBudget, Attacked, held_check
 from robustgate.checks.details import Details
-from robustgate.checks.judge import Judged, judge, require_runnable
+from robustgate.checks.judge import judge, require_runnable
+from robustgate.checks.looks import Judged
 from robustgate.checks.placing import (
     PLAIN,
     SURE,

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 _FEW = 8
 """The episodes that a control plays first. It plays the whole look only if these do not decide."""
+_MORE = (64, 512)
+"""Where a look is over four times as large, as for a rare failure, it tries these in between."""
 _LEAST_LEAD = 0.05
 """Of the score. A controller with a smaller lead does the same as a useless one."""
 _LATE = 0.65
@@ -97,7 +99,8 @@ class Controls:
     def _counts(self, condition: Condition) -> list[int]:
         if condition in self.evidence.records:
             return [self._episodes]
-        return sorted({min(_FEW, self._episodes), self._episodes})
+        more = (count for count in _MORE if 4 * count < self._episodes)
+        return sorted({min(_FEW, self._episodes), *more, self._episodes})
 
     def _read_instead(self, control: Condition, count: int) -> Reading:
         """Read the trial with the control's episodes in place of those that it judges."""

@@ -17,7 +17,7 @@ from robustgate.checks.closed_loop import AtOneBudget
 from robustgate.checks.judge import judge
 from robustgate.config.sampling import Episodes
 from robustgate.core.errors import at
-from robustgate.stats.decision import Verdict, decide
+from robustgate.stats.decision import Verdict, decide, flawless_needed
 from robustgate.threats.goal import Lead
 
 if TYPE_CHECKING:
@@ -89,8 +89,8 @@ def scouting(
     sampling, threshold = runner.sampling, holds.threshold
     assert threshold is not None
     rate = holds.rate_to_rule_out(threshold, sampling) or 1
-    flawless = math.log1p(-_GLANCE) / math.log1p(-rate) if 0 < rate < 1 else 0
-    count = min(times * max(_FEWEST_SCOUTED, math.ceil(flawless)), sampling.episodes.max)
+    flawless = flawless_needed(rate, 1 - _GLANCE) if 0 < rate < 1 else 0
+    count = min(times * max(_FEWEST_SCOUTED, flawless), sampling.episodes.max)
     scout = runner.resampled(
         seed=sampling.seed + _SEED_OFFSET,
         episodes=Episodes(min=count, max=count),

@@ -26,7 +26,8 @@ from robustgate.checks.details import (
     Outcome,
     Stored,
 )
-from robustgate.checks.judge import Judged, Look, measure, require_runnable, take_looks
+from robustgate.checks.judge import measure, require_runnable
+from robustgate.checks.looks import Judged, Look, take_looks
 from robustgate.checks.signal import OPEN_END, ComparedSignal
 from robustgate.config.base import FilePath, KeyFault, Positive
 from robustgate.core.errors import GateError, shown, unknown

@@ -21,7 +21,7 @@ from robustgate.envs.rest import rest_action
 from robustgate.envs.settings import SuccessRule
 from robustgate.evaluation import aiming
 from robustgate.evaluation.aiming import Aim
-from robustgate.evaluation.blocks import SURVEYED_EPISODES, lanes_for
+from robustgate.evaluation.blocks import SURVEYED_EPISODES, blocks_of, lanes_for
 from robustgate.evaluation.measurements import Measurements
 from robustgate.evaluation.records import CLEAN, RANDOM, Condition, EpisodeRecord
 from robustgate.evaluation.rollout import StandIn, Step, Threaten, Watcher, roll_out
@@ -37,6 +37,7 @@ from robustgate.threats.schedules import Schedule, Temporal
 from robustgate.threats.threatened import Threatened, require_applicable
 
 _AUDITED_EPISODES, _AUDITED_STATES, _AUDITED_PIXEL_STATES = 2, 64, 16
+_TWINS, _MOST_TWINS = 30, 32  # if 30 reach the limit, under a tenth of all episodes end before it
 
 
 class Playing(Measurements):
@@ -108,6 +109,8 @@ class Playing(Measurements):
 
         @cache
         def lengths() -> np.ndarray:
+            if block.stop > _MOST_TWINS and (steps := self._usual_length(clean)):
+                return np.full(len(block), steps)
             return np.array([record.steps for record in self._block(clean, block)])
 
         @cache
@@ -118,6 +121,18 @@ class Playing(Measurements):
         return lambda places: Schedule(
             temporal, lambda: lengths()[places], lambda: [clean_stakes()[x] for x in places]
         )
+
+    def _usual_length(self, clean: Condition) -> int | None:
+        """Return the length of the first clean episodes, if they all have the same one.
+
+        That is the task's step limit, and later episodes then need no clean twin to be timed by.
+        """
+        first = [block for block in self.blocks if block.stop <= _MOST_TWINS]
+        if sum(map(len, first)) < _TWINS:  # otherwise the check has played them already
+            first = blocks_of([_TWINS], self.site.largest_block)
+        records = [record for block in first for record in self._block(clean, block)]
+        lengths = {record.steps for record in records[:_TWINS]}
+        return lengths.pop() if len(lengths) == 1 else None
 
     def scout(
         self, condition: Condition, block: range, prepared: Prepared, undisturbed: Try

@@ -45,3 +45,8 @@ def episodes_needed(interval: Interval, threshold: float, episodes: int) -> int 
     if margin < 1e-3 * width or not margin or not math.isfinite(width):
         return None
     return max(math.ceil(episodes * (width / margin) ** 2), episodes + 1)
+
+
+def flawless_needed(rate: float, error: float) -> int:
+    """With no bad episode in n, a rate r is ruled out once (1 - r)^n is below the error."""
+    return math.ceil(math.log(error) / math.log1p(-rate) - 1e-9)

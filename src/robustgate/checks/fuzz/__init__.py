@@ -20,7 +20,8 @@ from robustgate.checks.base import CHECKS, ClosedLoop, Reason, Requirement, Setu
 from robustgate.checks.closed_loop import THREAT_KEYS, AtOneBudget, Metric, held_check
 from robustgate.checks.details import Chart, Details, EpisodeDetails, Outcome
 from robustgate.checks.fuzz.envelope import Envelope, Scenario, Space
-from robustgate.checks.judge import Judged, judge, require_runnable
+from robustgate.checks.judge import judge, require_runnable
+from robustgate.checks.looks import Judged
 from robustgate.checks.ratios import CurveDetails, Retention, refuse_retention
 from robustgate.checks.wording import own_env, score_name
 from robustgate.config.base import Count, KeyFault

@@ -11,7 +11,8 @@ from robustgate.api.session import Session
 from robustgate.api.thresholds import Thresholds
 from robustgate.checks.base import ClosedLoop
 from robustgate.checks.cases import Case
-from robustgate.checks.judge import Judged, measure
+from robustgate.checks.judge import measure
+from robustgate.checks.looks import Judged
 from robustgate.checks.rates import SuccessRate
 from robustgate.core.errors import GateError, at
 from robustgate.evaluation.records import RANDOM, RECKLESS, STILL, Condition, EpisodeRecord, Records
