@@ -84,7 +84,9 @@ class Examiner:
         return [x for x in self._wanted(conditions) if len(self.seen.get(x, ())) < episodes]
 
     def gather(self, conditions: list[Condition], episodes: int) -> Records:
-        self.seen |= self._runner.records(self.missing(conditions, episodes), episodes)
+        missing = self.missing(conditions, episodes)
+        self.seen |= {x: [] for x in missing if x in self.seen}  # so as not to hold them twice
+        self.seen |= self._runner.records(missing, episodes)
         return {x: self.seen[x][:episodes] for x in self._wanted(conditions)}
 
     def lowest_seen(self) -> float:

@@ -1,5 +1,6 @@
 """Which episodes run together. Float sums depend on that, so it never follows from the load."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from robustgate.policy.behaviour import weights_of
 _LARGEST, _LARGEST_WITH_PIXELS = 256, 32
 # Gradients, imagined steps and other workers on the same GPU need room as well.
 _SHARE_FOR_ONE_PASS = 1 / 16
+_WORTH_RELEASING = 64  # episodes
 _EARLY_LOOK, _MANY_WEIGHTS = 8, 1_000_000
 SURVEYED_EPISODES = 16  # fixed, so that `episodes` does not change what `scale: std` means
 
@@ -93,3 +95,14 @@ def lanes_for(loaded: LoadedVictim, block: range) -> int:
     """Two lanes double the kernel launches, which only rendering on the host can repay."""
     is_on_gpu = loaded.controller.device.type == "cuda"
     return min(2, len(block)) if is_on_gpu and loaded.environment.sensors.images else 1
+
+
+def release_memory(block: range) -> None:
+    """Before a large block, give what the earlier ones have freed back to the system.
+
+    A simulator reserves far more than it touches. glibc keeps the freed pages, and the next block
+    touches others, so without this the process grows with every block.
+    """
+    if len(block) >= _WORTH_RELEASING:
+        with suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
+            ctypes.CDLL(None).malloc_trim(0)

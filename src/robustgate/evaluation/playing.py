@@ -21,7 +21,7 @@ from robustgate.envs.rest import rest_action
 from robustgate.envs.settings import SuccessRule
 from robustgate.evaluation import aiming
 from robustgate.evaluation.aiming import Aim
-from robustgate.evaluation.blocks import SURVEYED_EPISODES, blocks_of, lanes_for
+from robustgate.evaluation.blocks import SURVEYED_EPISODES, blocks_of, lanes_for, release_memory
 from robustgate.evaluation.measurements import Measurements
 from robustgate.evaluation.records import CLEAN, RANDOM, Condition, EpisodeRecord
 from robustgate.evaluation.rollout import StandIn, Step, Threaten, Watcher, roll_out
@@ -56,6 +56,7 @@ class Playing(Measurements):
         threaten, stand_in = self.threatening(condition, block), None
         left = self._pace.time_left("this look is judged")
         self.announce(f"{condition.label}, episodes {block.start + 1} to {block.stop}{left}")
+        release_memory(block)
         with isolated(seeds[0]):
             handover = condition.handover[block.start : block.stop]
             if condition.stand_in:
