@@ -5,13 +5,15 @@ import pytest
 import torch
 import yaml
 
-from robustgate import Gate, GateError
+from robustgate import Gate, GateError, RequirementNotMet
+from robustgate.checks.fuzz.envelope import Part, Scenario
+from robustgate.checks.fuzz.search import Search
 from robustgate.envs.robot.commands import RangedCommand, Redrawn, _command, as_written
 from robustgate.evaluation.scouting import Scout
 from robustgate.stats.climbing import on_few_levels
 from tests.fuzz.needle import FAULTS, HOLDS, RADIUS, needle, verdict_of
 from tests.robots import stool, victim
-from tests.toys import REASON
+from tests.toys import REASON, toy
 
 
 def pasted(gate, result):
@@ -76,6 +78,26 @@ def test_a_failure_that_could_be_chance_among_the_suspects_is_no_alarm(monkeypat
     assert (result.verdict, "could be chance" in result.notes[0]) == ("inconclusive", True)
     (written,) = yaml.safe_load(result.details["requirement"])
     assert verdict_of(gate, **written).verdict == "fail"
+
+
+def dead_band(actions, severity, noise):
+    return actions + (severity > 0.99) * np.eye(4)[0]
+
+
+@pytest.mark.slow
+def test_a_part_that_rounds_away_does_not_hide_a_weak_failure(monkeypatch):
+    """At the centre, a fifth of the episodes fail, which the first look cannot confirm."""
+    gate = needle(centre=[0, 0.6, 0, 0], clearance=RADIUS + 0.003, noise=0.005)
+    names = (f"{__name__}:dead_band", "tests.fuzz.needle:second")
+    faults = {name: {"max": 1, "kind": "action_fault"} for name in names}
+
+    def suspects(search):
+        space = search._space
+        return [Scenario(tuple(Part(x, 0.6) for x in space.corruptions), space.temporal[0])]
+
+    monkeypatch.setattr(Search, "suspects", suspects)
+    result = verdict_of(gate, faults=faults, holds=HOLDS, examples=16)
+    assert "dead_band" not in str(pasted(gate, result))
 
 
 class Touchy(torch.nn.Module):
@@ -156,6 +178,14 @@ def test_a_draw_with_no_key_is_pasted_as_aimed(monkeypatch):
 def test_bad_input(keys, message):
     with pytest.raises(GateError, match=message):
         needle().fuzz(**keys).require()
+
+
+@pytest.mark.slow
+def test_an_attack_that_trains_is_searched_too():
+    attack = {"name": "learned", "train_steps": 2000}
+    check = Gate(toy(), worst_return=0).fuzz(attacks=attack, budget=0.5, examples=1)
+    with pytest.raises(RequirementNotMet, match=r"(?s): fail.*name: learned"):
+        check.require(min=0.9)
 
 
 def test_a_schedule_is_searched_within_its_ranges():

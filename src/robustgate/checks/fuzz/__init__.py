@@ -10,6 +10,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, cast
 
@@ -248,22 +249,40 @@ class _Hunt:
 
     def _gravest(self, suspects: Sequence[Scenario]) -> Scenario:
         """Judge them in turn, up to the first whose failure is confirmed."""
-        for scenario in suspects:
+        waiting, judged = list(suspects), []
+        while waiting:
+            judged.append(scenario := waiting.pop(0))
             if scenario not in self._findings:
                 self._findings[scenario] = self._among(scenario, len(suspects))
             if self._findings[scenario].verdict == Verdict.FAIL:
                 return scenario
-        # A mild part may round away. That shows nothing, and its source is judged at its top too.
+            if self._findings[scenario].is_hollow and (rest := self._less_idle_parts(scenario)):
+                waiting.insert(0, rest)
+                judged.pop()
         tops, sign = self._space.tops(), 1 if self._fuzz.BOUND == "min" else -1
+
+        def shows_nothing(scenario: Scenario) -> bool:
+            """A mild threat may round away, and its source is judged at its top too."""
+            finding, limit = self._findings[scenario], self._fuzz.threshold
+            if scenario in tops or not (finding.is_hollow and finding.interval):
+                return False
+            return limit is None or sign * (finding.interval.value - limit) >= 0
 
         def gravity(scenario: Scenario) -> tuple[int, float]:
             finding = self._findings[scenario]
             edges = (finding.interval.low, finding.interval.high) if finding.interval else ()
             return finding.verdict.rank, min((sign * edge for edge in edges), default=-math.inf)
 
-        return min(
-            (x for x in suspects if x in tops or not self._findings[x].is_hollow), key=gravity
-        )
+        return min((x for x in judged if not shows_nothing(x)), key=gravity)
+
+    def _less_idle_parts(self, scenario: Scenario) -> Scenario | None:
+        """A part that changed nothing ends a suspect's looks, though the others may fail it."""
+        runner, check = self._runner(scenario), scenario.applied_to(self._fuzz.held)
+        condition = check.adversaries(runner.shipped)[0].at(check.budget)
+        records = runner.records([condition], runner.sampling.episodes.min)[condition]
+        changes = zip(*([*x.changed_by_after, x.changed_steps] for x in records), strict=True)
+        parts = tuple(compress(scenario.parts, map(any, changes)))
+        return replace(scenario, parts=parts) if 0 < len(parts) < len(scenario.parts) else None
 
     def _among(self, scenario: Scenario, suspects: int) -> Judged:
         runner = self._runner(scenario)
