@@ -158,7 +158,7 @@ class Session:
             return runner, loaded.spec.notes
         note = "this was measured on the victim as the test had changed it, not on the checkpoint."
         runner = Runner(changed, runner.sampling, MemoryStore())
-        runner.failed = self.runner().failed
+        runner.failed = self._failed
         return runner, (*loaded.spec.notes, note)
 
     def _require_as_loaded(self) -> None:
