@@ -14,6 +14,7 @@ MASS, GRAVITY, STEP, TIMESTEP = 2.0, 10.0, 0.02, 0.004
 _BOX = f'<geom name="box" type="box" size=".2 .2 .02" mass="{MASS}" friction="0.5"/>'
 _SLIDES = '<joint name="x" type="slide" axis="1 0 0"/><joint name="y" type="slide" axis="0 1 0"/>'
 _MOTORS = '<actuator><motor joint="x"/><motor joint="y"/></actuator>'
+_STIFF = ' stiffness="200"/>'
 _FREE = f'<body name="box" pos="0 0 .02"><freejoint/>{_BOX}</body>'
 _FLOOR = '<geom name="floor" type="plane" size="9 9 1" friction="0.8" {}/>'
 SCENES = {
@@ -22,6 +23,10 @@ SCENES = {
         f'<body name="cart">{_SLIDES}{_BOX}</body>',
         '<actuator><position joint="x" kp="50"/><position joint="y" kp="900" forcerange="-1 1"/>'
         "</actuator>",
+    ),
+    "spring": (
+        f'<body name="cart">{_SLIDES.replace("/>", _STIFF)}{_BOX}</body>',
+        _MOTORS,
     ),
     "planar": (
         '<body><joint name="x" type="slide" axis="1 0 0"/><joint type="slide" axis="0 0 1"/>'

@@ -115,6 +115,11 @@ def _phrase(params: Params, amount: str) -> str:
     how = [f"random {drawn}"] if drawn else []
     if params.get("aim") == "worst":
         amount, how = f"up to {amount}", [f"the worst {drawn or 'draws'} that a search found"]
+    if params.get("aim") == "learned":
+        amount, how = (
+            f"up to {amount}",
+            ["constant, or steered by a trained adversary"],
+        )
     phrase = model.PHRASE.format(amount=amount, name=name.rpartition(":")[2])
     return phrase.replace("up to up to", "up to") + _listed(chosen, *how)
 

@@ -82,6 +82,9 @@ class Episodes:
 
 
 class CommandRanges(Protocol):
+    def velocities(self) -> np.ndarray:
+        """Return the lowest and the highest for each entry. The last serves any later one."""
+
     @property
     def axes(self) -> int:
         """The count of the numbers that can vary."""

@@ -418,6 +418,10 @@ class RunnerLab:
         quiet = self.runner.quietly()
         return [stats for block in self._blocks(episodes) for stats in quiet.watch(RANDOM, block)]
 
+    def worst_draws(self, rival: Threat) -> dict[str, float | list[float]]:
+        prepared = self.runner.prepare(self._with_threat(attack=rival))
+        return Aim.model_validate(prepared["aim"]).draws
+
     def play_against(
         self, episodes: range, rival: Threat, objective: str | None
     ) -> list[EpisodeStats]:

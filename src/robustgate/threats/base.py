@@ -118,6 +118,9 @@ class Lab(Protocol):
 
     def play_at_random(self, episodes: range) -> list[EpisodeStats]: ...
 
+    def worst_draws(self, rival: Threat) -> Mapping[str, float | list[float]]:
+        """What the search finds for an aimed threat in this one's place."""
+
     def play_against(
         self, episodes: range, rival: Threat, objective: str | None
     ) -> list[EpisodeStats]:
@@ -198,7 +201,6 @@ class Threat(Named):
     is_fault: ClassVar[bool] = False
     adapts: ClassVar[bool] = False
     """Whether it makes use of the victim, and so of any defense that it knows of."""
-    is_trained: ClassVar[bool] = False
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
@@ -240,6 +242,10 @@ class Threat(Named):
         An attacker who knows of a defense is free to ignore it, which can be the stronger attack.
         """
         return sorted({0, *counts}) if self.adapts else [0]
+
+    @property
+    def is_trained(self) -> bool:
+        return False
 
     @property
     def is_aimed(self) -> bool:

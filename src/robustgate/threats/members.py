@@ -53,6 +53,8 @@ def member_threat(name: object, settings: Mapping[str, object], info: Validation
     threat = model.model_validate({**settings, **keys}, context=info.context)
     if threat.earlier:
         raise ValueError(f"{name} cannot have an `after` of its own; list them side by side")
+    if threat.is_trained:
+        raise ValueError(f"{name} trains with `aim: learned`, so it must be a check's own `fault`")
     if getattr(threat, "scale", None) == "std":
         raise ValueError(f"give the `scale` of {name} in numbers, or make it the outer threat")
     return threat

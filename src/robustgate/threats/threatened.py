@@ -349,6 +349,7 @@ def require_no_victim(threat: Threat, temporal: Temporal) -> None:
     needs = {
         f"the attack {threat.short_name}": threat.adapts,
         "`aim: worst`": threat.has_aimed_part,
+        "`aim: learned`": threat.is_trained,
         "`temporal: strategic`": temporal.name == "strategic",
         "`scale: std`": getattr(threat, "scale", None) == "std",
     }

@@ -121,6 +121,9 @@ class RangedCommand:
         self._varies = self._low < self._high
         self.axes = int(self._varies.sum())
 
+    def velocities(self) -> np.ndarray:
+        return np.stack([self._low, self._high], 1)[:, :, 1:4]
+
     def at(self, shares: Sequence[float]) -> np.ndarray:
         table = self._low.copy()
         table[self._varies] += (self._high - self._low)[self._varies] * shares

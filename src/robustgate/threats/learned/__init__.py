@@ -12,31 +12,32 @@ from pydantic import Field
 
 from robustgate.config.base import Count
 from robustgate.threats.base import Context, Exposure, Hooks, Lab, Prepared
+from robustgate.threats.bounded import BoundedThreat
 from robustgate.threats.gradient import blindness
-from robustgate.threats.learned.state import Trainable
 
 if TYPE_CHECKING:
     from robustgate.core.noise import Noise
 
 DEFAULT_STEPS, DEFAULT_STEPS_ON_PIXELS, MOST_STEPS = 400_000, 40_000, 100_000_000
+TrainSteps = Annotated[Count, Field(le=MOST_STEPS)]
 
 
 def default_steps(has_pixels: bool) -> int:
     return DEFAULT_STEPS_ON_PIXELS if has_pixels else DEFAULT_STEPS
 
 
-class Learned(Trainable):
+class Learned(BoundedThreat):
     PHRASE: ClassVar[str] = "with its observations moved up to {amount} by a trained adversary"
     adapts: ClassVar[bool] = True
-    is_trained: ClassVar[bool] = True
 
-    train_steps: Annotated[Count, Field(le=MOST_STEPS)] | None = None
+    train_steps: TrainSteps | None = None
+
+    @property
+    def is_trained(self) -> bool:
+        return True
 
     def training_steps(self, has_pixels: bool) -> int:
         return self.train_steps or default_steps(has_pixels)
-
-    def steps_for(self, context: Context) -> int:
-        return self.training_steps(bool(context.controller.sensors.images))
 
     def prepare(self, context: Context, lab: Lab) -> Prepared:
         from robustgate.threats.learned.training import trained
@@ -45,14 +46,15 @@ class Learned(Trainable):
         return own.once("the trained adversary", lambda: trained(scales, own))
 
     def fit(self, context: Context, lab: Lab) -> Prepared:
+        from robustgate.threats.learned.lying import Lying
         from robustgate.threats.learned.training import next_round
 
-        return next_round(self, context, lab)
+        return next_round(self, Lying(self.limits(context), context.controller), context, lab)
 
     def reset(self, context: Context, noise: Noise) -> Hooks:
-        from robustgate.threats.learned.steering import frozen_hooks
+        from robustgate.threats.learned.lying import Lying
 
-        return frozen_hooks(self.limits(context), context)
+        return Lying(self.limits(context), context.controller).frozen(context.prepared)
 
     def why_blind(self, label: str, exposure: Exposure) -> str | None:
         return blindness(label, exposure)

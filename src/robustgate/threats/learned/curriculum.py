@@ -10,6 +10,8 @@ from robustgate.threats.learned.state import Training
 
 FIRST_BOOST, _MOST_BOOST = 2.0, 8.0
 _WANTED_HARM, _RISE, _FALL = 0.8, 1.5, 0.6
+_WANTED_WITH_A_MARGIN = 0.5
+"""A margin teaches without falls, and far above the true force any direction fells a robot."""
 _BOOST_FADES = (0.3, 0.8)
 """The shares of training between which the most that it may be falls to 1."""
 
@@ -25,6 +27,8 @@ def next_boost(training: Training, goal: Goal, scores: Sequence[float], progress
     span = clean if goal.is_rate else min(above_random, abs(clean) or above_random)
     harm = np.clip((clean - np.mean(goal.counted(scores))) / (span or 1), 0, 1)
     change = (_WANTED_HARM - harm) * (_RISE if harm < _WANTED_HARM else _FALL)
+    if training.margin:
+        change = (_WANTED_WITH_A_MARGIN - harm) * _FALL
     most = _MOST_BOOST ** np.interp(progress, _BOOST_FADES, (training.may_boost, 0))
     return float(np.clip(training.boost * math.exp(change), 1, most))
 
@@ -32,6 +36,8 @@ def next_boost(training: Training, goal: Goal, scores: Sequence[float], progress
 def guide_for(training: Training, goal: Goal) -> str:
     """The weak second reward. It can be a trap, so each is tried until one leads to harm."""
     done = len(training.curve) - 1
+    if training.margin:
+        return ""
     if training.is_reward_flat:
         return "novelty"
     if goal.is_return:

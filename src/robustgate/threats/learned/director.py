@@ -97,6 +97,11 @@ class Director(nn.Module):
         gumbel = 0 if draws is None else -(-torch.special.log_ndtr(draws)).log()
         return (outputs + gumbel).argmax(-1)
 
+    def lean_towards(self, aim: list[float]) -> None:
+        """Make that about what a new director aims at, whatever it sees."""
+        _, bias = self.actor[-1].parameters()
+        bias.data.copy_(bias.new_tensor(aim))
+
     def value(self, seen: Tensor) -> Tensor:
         return self.critic(seen)[:, 0] * self.returns.deviation + self.returns.mean
 

@@ -14,7 +14,7 @@ from robustgate.threats.goal import Goal
 from robustgate.threats.learned.director import Director
 from robustgate.threats.learned.ppo import Experience, Learner
 from robustgate.threats.learned.state import DISCOUNT, Training
-from robustgate.threats.learned.steering import Directed, Steering
+from robustgate.threats.learned.steering import Pilot, Steering
 
 _PERSISTENCE = 0.5
 """Of exploration from one step to the next. A robust victim shrugs off white noise."""
@@ -23,7 +23,7 @@ _GUIDE_SHARE = 0.2
 """What a guide pays over the discount's horizon, where the score has a range of 1."""
 
 
-class Practice(Directed):
+class Practice(Pilot):
     def __init__(
         self,
         steering: Steering,
@@ -44,9 +44,15 @@ class Practice(Directed):
         self._experience.begin(episodes)
         self._scores = np.full(episodes, self._goal.so_far(EpisodeStats(0), self._success, 0.0))
         self._strangeness, self.ended = np.zeros(episodes), np.zeros(episodes, bool)
+        self._margins = np.ones(episodes)
         self._draws: Tensor | None = None
 
-    def aims(self, timestep: Timestep, features: Tensor) -> Tensor:
+    @property
+    def boost(self) -> float:
+        return self.training.boost
+
+    def aims(self, timestep: Timestep) -> Tensor:
+        features = self.steering.features(timestep, self.training)
         episodes, fresh = timestep.episodes, timestep.noise.fork("aim").normal(*self.director.shape)
         if self._draws is None:
             self._draws = fresh.new_zeros(len(self._scores), *fresh.shape[1:])
@@ -58,10 +64,6 @@ class Practice(Directed):
             distances = self.director.seen(features)[:, :-2].square().mean(1)
             self._strangeness[episodes] = torch.log1p(distances).cpu().numpy()
         return aims
-
-    def observation(self, timestep: Timestep) -> Tensor:
-        moved, boost = super().observation(timestep), self.training.boost
-        return moved if boost == 1 else self.steering.stretched(timestep.clean, moved, boost)
 
     def _if_nothing_happens(self, step: int) -> float:
         """The director's value, were the rest of the episode a clean one."""
@@ -78,6 +80,14 @@ class Practice(Directed):
         sign = {"less reward": -1, "more reward": 1}.get(training.guide, 0)
         return sign * (feedback.rewards / (training.reward_size or 1)).clip(-3, 3)
 
+    def _margin_lost(self, feedback: Feedback) -> np.ndarray | float:
+        """Falls are rare, and every step towards one shows in the margin."""
+        if (margin := self.training.margin) is None:
+            return 0.0
+        before = self._margins[feedback.episodes]
+        self._margins[feedback.episodes] = list(map(margin.now, feedback.stats))
+        return before - self._margins[feedback.episodes]
+
     def _into_the_tail(self, scores: np.ndarray, going: np.ndarray) -> np.ndarray:
         """How far below the tail's edge an episode ends, after Rockafellar and Uryasev."""
         recent = self.training.recent or self.training.clean
@@ -93,6 +103,7 @@ class Practice(Directed):
         now = np.array([self._goal.so_far(stats, self._success, last) for stats, last in pairs])
         self._scores[episodes], self.ended[episodes] = now, ~feedback.going
         guidance = _GUIDE_SHARE * (1 - DISCOUNT) * self._guidance(feedback)
+        guidance = guidance + self._margin_lost(feedback)
         lost = before - now if self._goal.tail == 1 else self._into_the_tail(now, feedback.going)
         self._experience.gain(episodes, lost / self._unit + guidance, feedback.going)
         training.steps += len(episodes)

@@ -1,11 +1,48 @@
 """All that training carries from one round to the next, as plain data."""
 
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple, Self
+
 from pydantic import BaseModel, ConfigDict
 
-from robustgate.threats.base import Context
-from robustgate.threats.bounded import BoundedThreat
+from robustgate.envs.episode_stats import EpisodeStats
 
 DISCOUNT, ROUNDS = 0.99, 10
+
+
+class Gauge(NamedTuple):
+    signal: str
+    sign: int
+    """Of the side on which the limit lies."""
+    limit: float
+
+
+class Margin(BaseModel):
+    """What is left of a signal's way to its limit: 1 at its usual level, and 0 at the limit."""
+
+    signal: str
+    usual: float
+    limit: float
+
+    @classmethod
+    def measured(cls, gauge: Gauge | None, clean: Sequence[EpisodeStats]) -> Self | None:
+        """Return None unless the clean episodes usually keep clear of the limit."""
+        if gauge is None or any(gauge.signal not in each.signals for each in clean):
+            return None
+        usual = fmean(each.summary(gauge.signal, "mean") for each in clean)
+        is_clear = gauge.sign * (gauge.limit - usual) > 0
+        return cls(signal=gauge.signal, usual=usual, limit=gauge.limit) if is_clear else None
+
+    def _left(self, stats: EpisodeStats, over: str) -> float:
+        level = stats.summary(self.signal, over) if self.signal in stats.signals else self.usual
+        return max((self.limit - level) / (self.limit - self.usual), 0.0)
+
+    def now(self, stats: EpisodeStats) -> float:
+        return self._left(stats, "last")
+
+    def least(self, stats: EpisodeStats) -> float:
+        return self._left(stats, "max" if self.limit > self.usual else "min")
 
 
 class Point(BaseModel):
@@ -14,6 +51,8 @@ class Point(BaseModel):
     steps: int
     scores: list[float]
     """Those that the goal counts."""
+    margins: list[float] = []
+    """The least of each episode, where training has a `Margin`."""
 
     @property
     def mean(self) -> float:
@@ -36,7 +75,8 @@ class Training(BaseModel):
     """Of each part of the director's features."""
     axes: int
     mover: str = "gradient"
-    """How the observation is moved towards an aim."""
+    """How an aim is followed."""
+    margin: Margin | None = None
     clean: list[float] = []
     random: list[float] = []
     curve: list[Point] = []
@@ -61,12 +101,5 @@ class Training(BaseModel):
 
     @property
     def best(self) -> Point:
-        """Of equals, the most trained."""
-        return min(reversed(self.curve), key=lambda point: point.mean)
-
-
-class Trainable(BoundedThreat):
-    """What training and its audit need of the adversary."""
-
-    def steps_for(self, context: Context) -> int:
-        raise NotImplementedError
+        """Of equals, the one that left the least margin, and then the most trained."""
+        return min(reversed(self.curve), key=lambda point: (point.mean, sum(point.margins)))

@@ -1,8 +1,8 @@
-"""What the director sees, and how an observation is moved towards its aim."""
+"""What a director sees, and the seam through which its aims reach an episode."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,43 +14,12 @@ from robustgate.policy.choices import IMPOSSIBLE, sizes_of
 from robustgate.policy.controller import BeliefState, Controller, Timestep
 from robustgate.policy.protocol import Decision
 from robustgate.policy.trees import map_tensors, tensors_of
-from robustgate.threats.audit import step_by_differences
-from robustgate.threats.ball import Limits
-from robustgate.threats.base import Context, Hooks
-from robustgate.threats.bounded import GreedyAttack
-from robustgate.threats.descent import Problem
-from robustgate.threats.gradient import Pgd
+from robustgate.threats.base import Hooks, Prepared
 from robustgate.threats.learned.director import Director
-from robustgate.threats.learned.state import DISCOUNT, Training
-from robustgate.threats.losses import AveragedLoss, Move, Readings, StepLoss
-from robustgate.threats.search import Square
+from robustgate.threats.learned.state import DISCOUNT, Gauge, Training
 
-WIDEST, _LATENT_AXES, _CELLS, _EOT = 128, 8, 6, 4
+WIDEST, _LATENT_AXES, _CELLS = 128, 8, 6
 _UNCLIPPED_SHARE = 0.1  # a saturated action has no gradient of its own
-
-
-def _one_step(problem: Problem, noise: Noise) -> Move:
-    ball = problem.ball
-    gradient = problem.loss.with_gradient(ball.centre)[1].nan_to_num(0, 0, 0)
-    point = ball.deliver(ball.project(ball.centre + ball.ascent(gradient)))
-    return point, gradient.abs() @ ball.radius == 0
-
-
-def _by(attack: GreedyAttack) -> Callable[[Problem, Noise], Move]:
-    def move(problem: Problem, noise: Noise) -> Move:
-        result = attack.search(problem, noise)
-        return result.found.point, result.blind
-
-    return move
-
-
-MOVERS: dict[str, Callable[[Problem, Noise], Move]] = {
-    "gradient": _one_step,
-    "gradients": _by(Pgd(name="pgd", steps=3, step_size=0.6, random_start=False)),
-    "differences": lambda problem, _: (step_by_differences(problem, problem.ball.centre), None),
-    "square": _by(Square(name="square", queries=24)),
-}
-"""Cheapest first."""
 
 
 def _folded(parts: Sequence[Tensor], width: int, like: Tensor) -> Tensor:
@@ -64,8 +33,15 @@ def _folded(parts: Sequence[Tensor], width: int, like: Tensor) -> Tensor:
 
 
 class Steering:
-    def __init__(self, limits: Limits, controller: Controller) -> None:
-        self._limits, self.controller = limits, controller
+    """A subclass turns a director's aims into harm."""
+
+    hold = 1
+    """The steps for which one aim lasts."""
+    gauge: Gauge | None = None
+    """The signal that it is paid for driving towards its limit, if any."""
+
+    def __init__(self, controller: Controller) -> None:
+        self.controller = controller
         self._has_policy = controller.capabilities.has_policy
         self.choices = (
             sizes_of(controller.actions) * self._has_policy if controller.is_discrete else []
@@ -142,62 +118,48 @@ class Steering:
     def director(self, training: Training, seed: int = 0) -> Director:
         features, device = sum(training.widths), self.controller.device
         with torch.random.fork_rng(devices=[]):  # layers draw weights that are then replaced
-            made = Director(features, training.axes, self.choices, Noise.from_seeds([seed]))
+            made = Director(features, training.axes, self.aimed_choices, Noise.from_seeds([seed]))
         return made.to(device)
 
-    def stretched(self, clean: Tensor, moved: Tensor, factor: float) -> Tensor:
-        wider = replace(self._limits, radius=factor * self._limits.radius)
-        return clean.lerp(moved, factor).clamp(*wider.box(clean))
+    @property
+    def aimed_choices(self) -> list[int]:
+        """The size of each axis of a discrete aim. It is empty for a continuous one."""
+        return []
 
-    def problem(self, timestep: Timestep, aims: Tensor) -> Problem:
-        controller, noise = self.controller, timestep.noise.fork("victim").smoothed()
+    def axes(self, states: Timestep) -> int:
+        raise NotImplementedError
 
-        def progress(rows: Tensor, draw: int) -> Tensor:
-            perceived = controller.perceive(rows, timestep.memory, noise, noise.fork(draw))
-            response = self._response(perceived, timestep.clean, noise)
-            if not self.choices:
-                return (response * aims).sum(1)
-            wanted = aims[..., None]
-            others = response.scatter(-1, wanted, -math.inf).clamp(min=IMPOSSIBLE).logsumexp(-1)
-            odds = response.gather(-1, wanted)[..., 0] - others
-            return odds.clamp(IMPOSSIBLE / 2, -IMPOSSIBLE / 2).where(odds.abs() < 1e8, 0).sum(1)
+    def first_guess(self, director: Director) -> None:
+        """Set where a new director starts from."""
 
-        def under(draw: int) -> StepLoss:
-            return StepLoss(lambda rows: progress(rows, draw))
+    def best_mover(self, states: Timestep, director: Director) -> str:
+        """Return the name of the way in which it follows an aim."""
+        raise NotImplementedError
 
-        is_random = any(defense.is_random for defense in controller.filters)
-        loss = AveragedLoss(under, _EOT) if is_random else under(0)
-        return Problem(loss, self._limits.around(timestep.clean), False, controller.sensors)
+    def hooks(self, pilot: Pilot) -> Hooks:
+        raise NotImplementedError
+
+    def frozen(self, prepared: Prepared) -> Hooks:
+        """Without a director they change nothing, and so can give no pass."""
+        if "director" not in prepared:
+            return Hooks()
+        training = Training.model_validate(prepared)
+        director = self.director(training)
+        director.read(training.director, with_critic=False)
+        return self.hooks(Pilot(self, director, training))
 
 
-class Directed(Hooks):
-    """The director's best aim at every step."""
+class Pilot:
+    """The director's best aim at every decision."""
 
     def __init__(self, steering: Steering, director: Director, training: Training) -> None:
         self.steering, self.director, self.training = steering, director, training
         self.has_changed: Tensor | bool = False
-        self._readings = Readings(steering.controller)
 
-    def aims(self, timestep: Timestep, features: Tensor) -> Tensor:
-        return self.director.aim(features)
+    @property
+    def boost(self) -> float:
+        """How many times the budget it may use."""
+        return 1.0
 
-    def _move(self, timestep: Timestep) -> Move:
-        aims = self.aims(timestep, self.steering.features(timestep, self.training))
-        problem = self.steering.problem(timestep, aims)
-        return MOVERS[self.training.mover](problem, timestep.noise.fork("search"))
-
-    def observation(self, timestep: Timestep) -> Tensor:
-        moved, self.blind = self._readings.search(timestep, self._move)
-        self.has_changed = (moved != timestep.clean).any() | self.has_changed
-        return moved
-
-
-def frozen_hooks(limits: Limits, context: Context) -> Hooks:
-    """Without a director they change nothing, and so can give no pass."""
-    steering = Steering(limits, context.controller)
-    if "director" not in context.prepared:
-        return Hooks()
-    training = Training.model_validate(context.prepared)
-    director = steering.director(training)
-    director.read(training.director, with_critic=False)
-    return Directed(steering, director, training)
+    def aims(self, timestep: Timestep) -> Tensor:
+        return self.director.aim(self.steering.features(timestep, self.training))

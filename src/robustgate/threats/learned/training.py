@@ -14,12 +14,12 @@ from robustgate.core.errors import GateError
 from robustgate.core.pace import Pace
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.policy.controller import Timestep
-from robustgate.threats.base import Context, Feedback, Hooks, Lab, Prepared
+from robustgate.threats.base import Context, Feedback, Hooks, Lab, Prepared, Threat
 from robustgate.threats.learned.curriculum import FIRST_BOOST, guide_for, next_boost
 from robustgate.threats.learned.director import Director
 from robustgate.threats.learned.practice import Practice
-from robustgate.threats.learned.state import ROUNDS, Point, Trainable, Training
-from robustgate.threats.learned.steering import MOVERS, WIDEST, Directed, Steering
+from robustgate.threats.learned.state import ROUNDS, Margin, Point, Training
+from robustgate.threats.learned.steering import WIDEST, Pilot, Steering
 
 # An episode's seed follows from its index, and a judged one's is under a million.
 FIRST_VALIDATED, FIRST_TRAINED = 2**29, 2**30
@@ -27,8 +27,7 @@ _SURVEYED, _FEWEST_VALIDATED, _MOST_VALIDATED = 8, 12, 64
 _WIDEST_BATCH, _LARGEST_UPDATE, _SMALLEST_UPDATE, _UPDATES = 32, 4096, 256, 100
 _STEPS_A_RESET = 10
 """What an episode counts for at least, or a victim that falls at once would take hours."""
-_GOOD_ENOUGH, _PATIENCE = 0.75, 3
-_MOST_GROUPS_FOR_DIFFERENCES = 64
+_PATIENCE = 3
 
 
 def validation(training: Training) -> range:
@@ -49,8 +48,9 @@ def trained(scales: Prepared, lab: Lab) -> Prepared:
 
 
 @torch.no_grad()
-def next_round(attack: Trainable, context: Context, lab: Lab) -> Prepared:
-    rounds = _Rounds(attack, context, lab)
+def next_round(attack: Threat, steering: Steering, context: Context, lab: Lab) -> Prepared:
+    steps = attack.training_steps(bool(context.controller.sensors.images))
+    rounds = _Rounds(steering, steps, context, lab)
     try:
         if "curve" not in context.prepared:
             return rounds.first().model_dump()
@@ -63,11 +63,10 @@ def next_round(attack: Trainable, context: Context, lab: Lab) -> Prepared:
 
 
 class _Rounds:
-    def __init__(self, attack: Trainable, context: Context, lab: Lab) -> None:
+    def __init__(self, steering: Steering, steps: int, context: Context, lab: Lab) -> None:
         assert context.goal is not None
         self._context, self._lab, self._goal = context, lab, context.goal
-        self._steering = Steering(attack.limits(context), context.controller)
-        self._total = attack.steps_for(context)
+        self._steering, self._total = steering, steps
 
     def _scores(self, episodes: Sequence[EpisodeStats]) -> list[float]:
         return [self._goal.score(each, self._lab.success) for each in episodes]
@@ -80,7 +79,7 @@ class _Rounds:
         training.clean = self._scores(lab.play(validation(training), Hooks()))
         training.random = self._scores(lab.play_at_random(validation(training)))
         director = self._fresh_director(training)
-        training.mover = self._best_mover(states, director)
+        training.mover = self._steering.best_mover(states, director)
         training.boost = FIRST_BOOST
         return self._validated(training, director)
 
@@ -98,30 +97,16 @@ class _Rounds:
             reward_size=np.abs(rewards).mean(),
             is_reward_flat=bool(np.ptp(rewards) == 0),
             widths=[min(sum(x[0].numel() for x in part), WIDEST) for part in parts],
-            axes=parts[-1][0].shape[1],
+            axes=self._steering.axes(states),
+            margin=Margin.measured(self._steering.gauge, episodes),
             episodes=_SURVEYED,
         )
 
     def _fresh_director(self, training: Training) -> Director:
         director = self._steering.director(training, self._lab.seed + len(training.curve))
         director.inputs.absorb(self._steering.features(self._lab.states(), training)[:, :-2])
+        self._steering.first_guess(director)
         return director
-
-    def _best_mover(self, states: Timestep, director: Director) -> str:
-        """The cheapest that gets most of the way. Gradients may be absent, or hide the way."""
-        controller, noise = self._context.controller, states.noise.fork("movers")
-        draws = noise.normal(*director.shape)
-        aims = (draws + director.padding).argmax(-1) if director.is_discrete else draws
-        problem = self._steering.problem(states, aims)
-        is_narrow = (~controller.sensors.is_pixel).sum() <= _MOST_GROUPS_FOR_DIFFERENCES
-        names = ["gradient", "gradients"] * controller.has_gradients
-        names += ["differences"] * int(is_narrow) + ["square"]
-        start = problem.loss(states.clean)
-        losses = torch.stack([problem.loss(MOVERS[name](problem, noise)[0]) for name in names])
-        rises = (losses - start).nan_to_num(0).clamp(min=0)
-        shares = (rises / rises.amax(0)).nan_to_num(1).mean(1).tolist()
-        enough = _GOOD_ENOUGH * max(shares)
-        return next(name for name, share in zip(names, shares, strict=True) if share >= enough)
 
     def after(self, training: Training) -> Training:
         guide = guide_for(training, self._goal)
@@ -139,7 +124,8 @@ class _Rounds:
         quota = math.ceil(total * len(training.curve) / ROUNDS)
         fitting = total / ROUNDS / training.length
         width = int(np.clip(fitting, 1, min(_WIDEST_BATCH, lab.largest_block)))
-        size = int(np.clip(total / _UPDATES, _SMALLEST_UPDATE, _LARGEST_UPDATE))
+        decisions = total / self._steering.hold
+        size = int(np.clip(decisions / _UPDATES, _SMALLEST_UPDATE, _LARGEST_UPDATE))
         practice = Practice(self._steering, director, training, self._goal, lab.success, size)
         pace = Pace(total - training.steps)
 
@@ -154,8 +140,9 @@ class _Rounds:
         while _spent(training) < quota:
             first = FIRST_TRAINED + training.episodes
             practice.begin(width)
+            hooks = self._steering.hooks(practice)
             # The last few episodes of a batch cost as much as all of it.
-            played = lab.play(range(first, first + width), practice, learn, leaving=width // 6)
+            played = lab.play(range(first, first + width), hooks, learn, leaving=width // 6)
             training.episodes += width
             scores = self._scores(list(compress(played, practice.ended)))
             training.boost = next_boost(training, self._goal, scores, _spent(training) / total)
@@ -163,12 +150,14 @@ class _Rounds:
 
     def _validated(self, training: Training, director: Director) -> Training:
         training.latest = director.to_text(with_critic=True)
-        hooks = Directed(self._steering, director, training)
-        scores = self._scores(self._lab.play(validation(training), hooks))
-        training.curve.append(Point(steps=training.steps, scores=self._goal.counted(scores)))
+        pilot = Pilot(self._steering, director, training)
+        played = self._lab.play(validation(training), self._steering.hooks(pilot))
+        scores = self._goal.counted(self._scores(played))
+        margins = list(map(training.margin.least, played)) if training.margin else []
+        training.curve.append(Point(steps=training.steps, scores=scores, margins=margins))
         if training.best is training.curve[-1]:
             training.director = director.to_text(with_critic=False)
-        can_act = hooks.has_changed or len(training.curve) > 1
+        can_act = pilot.has_changed or len(training.curve) > 1
         training.stopped = self._why_stop(training) if can_act else "it could change nothing"
         return training
 
