@@ -37,6 +37,18 @@ class Spot(gymnasium.Env):
         return np.zeros(1, np.float32), 1.0, False, True, info
 
 
+class Decoy(Spot):
+    """A pull to -x costs reward. One within a wedge around +y ends a share of the episodes."""
+
+    def __init__(self, wedge, share):
+        self.wedge, self.share = wedge, share
+
+    def step(self, action):
+        is_inside = abs(np.degrees(np.arctan2(*action))) < self.wedge / 2
+        ends = bool(is_inside and self.np_random.uniform() < self.share)
+        return np.zeros(1, np.float32), 2 + float(action[0]), ends, True, {}
+
+
 class Idle(torch.nn.Module):
     def forward(self, observation):
         return observation.repeat(1, 2) * 1e-4
@@ -88,9 +100,30 @@ def test_a_victim_with_no_weak_spot_passes_and_one_with_no_slope_does_not():
         near_misses({"aim": "worst"}, -1, has_slope=False).require(max=0.1)
 
 
+def falls_beside_a_decoy(seed, **kwargs):
+    env = {"id": f"{__name__}:Decoy", "kwargs": kwargs}
+    gate = Gate({"format": "python", "factory": f"{__name__}:Idle", "env": env}, seed=seed)
+    fault = {"name": "offset", "aim": "worst"}
+    return gate.violation_rate(**FALLS, fault=fault, severity=1, reason="it is a toy")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_return_that_leads_away_does_not_hide_a_spot_that_fails_now_and_then(seed):
+    with pytest.raises(RequirementNotMet):
+        falls_beside_a_decoy(seed, wedge=40, share=0.25).require(max=0.1)
+
+
+def test_an_aim_that_random_draws_outdo_on_the_judged_episodes_gives_no_pass(monkeypatch):
+    search, away = aiming.search, {"levels": [1.0], "draws": {"offset.angle": np.pi}}
+    monkeypatch.setattr(aiming, "search", lambda *given: search(*given).model_copy(update=away))
+    monkeypatch.setattr(aiming, "weakness", lambda *_: None)
+    with pytest.raises(RequirementNotMet, match="missed the worst: random draws failed"):
+        falls_beside_a_decoy(0, wedge=120, share=0.5).require(max=0.3)
+
+
 def test_an_aim_that_does_no_more_harm_than_random_draws_gives_no_pass(monkeypatch):
     search = aiming.search
-    away = {"levels": [1.0], "draws": {"offset.angle": np.arctan2(-4, -3)}}
+    away = {"levels": [1.0], "draws": {"offset.angle": float(np.arctan2(-4, -3))}}
     monkeypatch.setattr(aiming, "search", lambda *given: search(*given).model_copy(update=away))
     with pytest.raises(RequirementNotMet, match="no more harm than random draws"):
         near_misses({"aim": "worst"}, -2).require(max=0.1)

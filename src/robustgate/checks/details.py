@@ -197,6 +197,8 @@ class AimFound(Stored):
         found += [] if self.seconds is None else [f"at {self.seconds:.2f} s"]
         for key, value in self.draws.items():
             name = key.rpartition(".")[2]
+            if name == "direction" and self.towards is not None:  # a planar body has only two
+                value = self.towards
             if isinstance(value, float) and name != "moment":
                 found.append(
                     f"{name} {value:.3g}{' degrees' if name in ('direction', 'heading') else ''}"

@@ -146,9 +146,35 @@ def weak_threat(records: Records, seen: Records, runner: Runner) -> Obstacle | N
     return (
         untrained(records, runner)
         or (failed_audit(records, runner) if runner.sampling.audit else None)
+        or (outdone_by_chance(records, runner) if runner.sampling.audit else None)
         or hollow_threat(seen)
         or idle_threat(records, runner)
     )
+
+
+def outdone_by_chance(records: Records, runner: Runner) -> Obstacle | None:
+    """A search's few episodes can miss a weak spot that fails only now and then."""
+    success = runner.loaded.environment.spec.success
+    for condition, rows in records.items():
+        threat = condition.threat
+        if not (threat and threat.is_aimed and threat.goal and threat.goal.is_rate):
+            continue
+        if threat.attack.is_trained or (threat.goal.lead and threat.goal.lead.is_final):
+            continue
+        drawn = condition.model_copy(update={"threat": threat.model_copy(update={"goal": None})})
+        aimed, by_chance = (
+            [row for row in episodes if threat.goal.has_failed(row, success)]
+            for episodes in (rows, runner.records([drawn], len(rows))[drawn])
+        )
+        if len(by_chance) > len(aimed):
+            draws = {x: round(y, 3) for x, y in by_chance[0].draws.items() if isinstance(y, float)}
+            return Obstacle(
+                Verdict.UNRELIABLE,
+                f"the search of {condition.label} missed the worst: random draws failed "
+                f"{len(by_chance)} of these {len(rows)} episodes, and its aim {len(aimed)}. One of "
+                f"them drew {draws}. Require that case with the fault's own keys.",
+            )
+    return None
 
 
 def failed_audit(conditions: Iterable[Condition], runner: Runner) -> Obstacle | None:

@@ -132,7 +132,9 @@ def search(
             return False
 
         stretch = int(np.clip(round(scout.length / _USUAL_STEPS), 1, _MOST_STRETCH))
-        first, later, rounds = (32, 16, 2) if axes.drawn == 1 else (128 * stretch, 48, 4)
+        first, later, rounds = 128 * stretch, 48, 4
+        if axes.drawn == 1 and not scout.is_in_the_dark:
+            first, later, rounds = 48, 16, 2
         if lead:
             start = axes.point_of(lead)[None]
             explore(np.concatenate([start, climb.near(start, later - 1)]))
@@ -141,7 +143,10 @@ def search(
             for _ in range(rounds):
                 if confirm(1 + any(x.mean.failed == 1 and not x.is_confirmed for x in candidates)):
                     break
-                explore(climb.near(np.array([x.point for x in _best_first(candidates)]), later))
+                points = climb.near(np.array([x.point for x in _best_first(candidates)]), later)
+                if scout.is_in_the_dark and not any(x.mean.failed for x in candidates):
+                    points[later // 2 :] = climb.spread(later // 2)
+                explore(points)
             else:
                 confirm(_FINALISTS)
     best = max((x for x in candidates if x.is_confirmed), key=lambda candidate: candidate.mean)
@@ -184,5 +189,8 @@ def weakness(
             mean_danger(scout.play([attempt] * AIM_EPISODES, _LOOK)) for attempt in tries
         )
     if aimed <= drawn:
-        return f"on fresh episodes, its aim did no more harm than random draws. {cure}"
+        return (
+            "on fresh episodes, its aim did no more harm than random draws. If the task draws a "
+            f"command, fix it under `env`, or search it with `fuzz`. {cure}"
+        )
     return None

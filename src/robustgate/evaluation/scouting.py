@@ -99,6 +99,13 @@ class Scout:
         self._batch.__exit__()
 
     @property
+    def is_in_the_dark(self) -> bool:
+        """Whether it hunts failures by the return alone, which may lead away from them."""
+        rule = self._goal.violation
+        has_limit = rule is not None and (rule.signal or rule.reward_below) is not None
+        return self._goal.is_rate and not (self._gauge or has_limit)
+
+    @property
     def length(self) -> int:
         """Of the longest undisturbed episode."""
         return int(self._lengths.max())
