@@ -284,7 +284,7 @@ def test_a_limit_on_a_signal_means_every_episode():
     assert swaying(128, quantile=0.9).require(max=0.4).passed
     assert 0.954**64 < 0.05 < 0.955**64
     assert "at least 95.4% of all episodes" in str(swaying(64).require(max=0.4))
-    with pytest.raises(RequirementNotMet, match=r"(?s)^inconclusive.*too few"):
+    with pytest.raises(RequirementNotMet, match=r"(?s)^inconclusive.*about 29 would"):
         swaying(28).require(max=0.4)
 
 

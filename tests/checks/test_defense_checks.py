@@ -83,6 +83,7 @@ def test_the_three_values_follow_their_formulas():
 @pytest.mark.parametrize(
     ("check", "bound"), [("defense_recovery", {"min": 0.501}), ("adaptive_gap", {"max": 0.199})]
 )
+@pytest.mark.slow
 def test_picking_the_worst_objective_adds_no_false_passes(check, bound):
     def returns(condition, random, count):
         mean = 100 if not condition.defense else 225 if condition.ignores else 175

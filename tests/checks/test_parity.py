@@ -265,6 +265,7 @@ def test_what_cannot_be_compared_is_an_error(tmp_path, saved, parity):
             Gate(reference).parity(reference=tmp_path / file)
 
 
+@pytest.mark.slow
 def test_a_gate_sees_a_new_reference_through_its_cache(project, saved):
     source, file = nn.Linear(3, 2), project.folder / "source.yaml"
     export = project.folder / "policy.onnx"

@@ -90,6 +90,7 @@ def test_a_sound_victim_passes_and_the_pass_says_how_much_was_searched(seed):
     assert f"tried {result.details['examples']} threats" in result.notes[-1]
 
 
+@pytest.mark.slow
 def test_the_search_follows_the_seed_alone(monkeypatch):
     def tried(seed):
         return clock(False, seed).fuzz(**ENVELOPE).measure().details["tried"]

@@ -43,6 +43,7 @@ def test_attacks_stay_in_budget_and_off_masked_features(victim, threat):
     assert np.array_equal(received[:, 1], clean[:, 1])
 
 
+@pytest.mark.slow
 @SEEDED
 @given(threat=MIXED, temporal=temporal_modes(6))
 def test_mixtures_stay_in_range_and_on_schedule(threat, temporal):
@@ -56,6 +57,7 @@ def test_mixtures_stay_in_range_and_on_schedule(threat, temporal):
         assert set(watched.attacked_steps(0)) <= set(scheduled)
 
 
+@pytest.mark.slow
 @SEEDED
 @given(threat=MIXED, temporal=temporal_modes())
 def test_a_threat_survives_yaml_and_is_clean_at_budget_0(threat, temporal):

@@ -58,6 +58,7 @@ def column(rows, key):
     return {name: row[key] for name, row in rows.items()}
 
 
+@pytest.mark.slow
 def test_it_finds_the_best_of_ten_at_under_half_the_cost_of_gating_each(rank, monkeypatch):
     steps, step = [], toys.Track.step
     monkeypatch.setattr(toys.Track, "step", lambda *given: steps.append(1) or step(*given))

@@ -222,6 +222,7 @@ def recorded(name, path):
     return path
 
 
+@pytest.mark.slow
 def test_the_screen_tells_the_jepas_apart(tmp_path):
     log, bounds = recorded("jepa_plain", tmp_path / "log.npz"), {"max_ir": 0.15, "min_sr": 0.9}
     raw = {"augmented": reference("jepa_augmented", log).require(**bounds).details["raw_ir"]}

@@ -162,6 +162,7 @@ def test_the_key_is_sent_and_reaches_no_file_and_answers_stay_text(project, serv
     assert all(x in page for x in ("&lt;script&gt;", "domain: half0", "data:image/jpeg", "flipped"))
 
 
+@pytest.mark.slow
 def test_answers_serve_a_later_run_only_under_a_revision(project, server, scenes):
     def run(answer, breaks_after=99):
         server.requests.clear()
