@@ -103,6 +103,13 @@ def test_every_kind_of_file_gives_the_same_motion(tmp_path, name, write, fps):
     assert other.speeds[:40] == pytest.approx(plain.speeds[:40])
 
 
+def test_a_damaged_first_row_is_not_taken_for_a_header(tmp_path):
+    env, file = tracker(tmp_path), tmp_path / "sit.csv"
+    file.write_text(f"n/a,{file.read_text().partition(',')[2]}")
+    with pytest.raises(GateError, match="line 1 holds something other than numbers"):
+        opened(env)
+
+
 @pytest.mark.parametrize(
     ("motion", "cause"),
     [

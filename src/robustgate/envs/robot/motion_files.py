@@ -60,7 +60,7 @@ def _of_csv(path: Path) -> Recording:
         try:
             values = list(map(float, cells))
         except ValueError:
-            if rows:
+            if rows or 2 * sum(cell[-1].isdigit() and "." in cell for cell in cells) > len(cells):
                 raise GateError(f"line {number} holds something other than numbers") from None
             header = cells
             continue
