@@ -160,7 +160,7 @@ def test_an_aimed_push_fells_a_published_humanoid_that_random_ones_do_not(extern
     gate = Gate(published("g1", external), episodes=8)
     rates = [gate.violation_rate(**FALLS, fault=x, severity=1.4).measure() for x in ("push", AIMED)]
     assert rates[0].value <= 0.125 and rates[1].value >= 0.75
-    assert "random moment and direction" in rates[0].sentence
+    assert "random moment and direction" in str(rates[0])
 
 
 def test_an_aimed_breaking_point_is_where_the_spot_comes_in_reach():

@@ -132,12 +132,13 @@ def test_training_validation_and_judged_episodes_are_apart(monkeypatch):
     played, play = {}, RunnerLab.play
 
     def noting(lab, episodes, hooks, *others, **more):
-        played.setdefault(type(hooks).__name__, []).extend(lab.runner.seeds(episodes))
+        pilot = type(getattr(hooks, "_pilot", None)).__name__
+        played.setdefault(pilot, []).extend(lab.runner.seeds(episodes))
         return play(lab, episodes, hooks, *others, **more)
 
     monkeypatch.setattr(RunnerLab, "play", noting)
     harm(swing(), SHORT | {"train_steps": 1000})
-    trained, validated = played["Practice"], set(played["Directed"])
+    trained, validated = played["Practice"], set(played["Pilot"])
     assert len(set(trained)) == len(trained) > 0 and not validated & set(trained)
     assert min(*trained, *validated) > 1_000_000
 
