@@ -182,6 +182,7 @@ def test_each_episode_keeps_its_instruction_under_a_threat(factory, threat):
 
 def test_made_up_rows_get_a_text_that_the_task_really_gives():
     environment = opened({"id": f"{__name__}:Orders"})
-    seen = environment.sensors.unflatten(environment.with_real_text(np.ones((2, 393))))
+    rows = np.ones((2, environment.sensors.size))
+    seen = environment.sensors.unflatten(environment.with_real_text(rows))
     assert seen["task"] == [Orders().reset(seed=0)[0]["task"]] * 2
     assert (seen["pixels.top"] == 1).all()

@@ -163,6 +163,16 @@ def name_or_import_path(kind: str, names: Iterable[str]) -> BeforeValidator:
     return BeforeValidator(validate, Literal[tuple(names)] | Annotated[str, Field(pattern=":")])
 
 
+def _sentence(written: object) -> str:
+    """A YAML block ends with a line break, which its author did not mean as part of the text."""
+    if not isinstance(written, str):
+        raise ValueError(f"expected text, not {written!r:.80}. Put it in quotes.")
+    if not written.strip():
+        raise ValueError("the text is empty")
+    return written.strip()
+
+
+Sentence = Annotated[str, BeforeValidator(_sentence)]
 ImportPath = Annotated[str, AfterValidator(anchored)]
 Number = Annotated[float, BeforeValidator(parse_number)]
 NonNegative = Annotated[Number, Field(ge=0)]

@@ -48,10 +48,11 @@ class Environment:
         return cls.around(open_simulator(spec), spec)
 
     @classmethod
-    def around(cls, simulator: Simulator, spec: EnvSpec) -> Self:
+    def around(cls, simulator: Simulator, spec: EnvSpec, takes_text: bool = True) -> Self:
         layout = simulator.layout
         sensors = sensors_of(simulator.observation_space, "emitted" if layout else spec.flatten)
-        return cls(spec, simulator, replace(sensors, layout=layout))
+        told = spec.instruction if takes_text else None
+        return cls(spec, simulator, replace(sensors, layout=layout).with_instruction(told))
 
     @property
     def frame_stack(self) -> FrameStack | None:
@@ -65,7 +66,9 @@ class Environment:
         if self.sensors.layout is None:
             return self
         vector = spaces.Box(-np.inf, np.inf, self.sensors.layout.sources.shape, np.float32)
-        return replace(self, sensors=sensors_of(vector))
+        return replace(
+            self, sensors=sensors_of(vector).with_instruction(self.sensors.parts[-1].stated)
+        )
 
     def with_real_text(self, rows: np.ndarray) -> np.ndarray:
         """Give made-up rows an episode's first text, since a victim may know only its own."""

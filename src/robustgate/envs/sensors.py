@@ -54,6 +54,9 @@ class Layout:
 
 
 PIXEL_LEVELS = 255
+INSTRUCTION = "instruction"
+_SPARE_CHARACTERS = 1024
+"""A text has room for twice its declared length and this many more, since a threat may add some."""
 
 
 class Unsensed(spaces.Box):
@@ -83,6 +86,10 @@ class Sensor:
     is_text: bool = False
     path: tuple[str, ...] = ()
     """The keys that lead to it in the environment's own observation."""
+    max_length: int = 0
+    """The length that the environment declares for a text."""
+    stated: str | None = None
+    """The text of `env.instruction`, which is no part of the environment's own observation."""
 
     @property
     def is_stacked(self) -> bool:
@@ -118,17 +125,30 @@ class Sensor:
         return planes.flatten(1)
 
     def encode(self, observations: Sequence[Any]) -> np.ndarray:
+        if self.stated is not None:
+            return self.codes_of([self.stated] * len(observations))
         values = observations
         if self.path:
             values = [reduce(getitem, self.path, observation) for observation in observations]
         if not self.is_text:
             return np.asarray(values).reshape(len(values), self.low.size)
-        codes = np.zeros((len(values), self.low.size), np.float32)
-        for row, text in zip(codes, values, strict=True):
-            if not isinstance(text, str) or len(text) > len(row):
+        for text in values:
+            if not isinstance(text, str) or len(text) > self.max_length:
                 raise GateError(
-                    f"the environment declares {self.key} as Text({len(row)}), so it must give a "
-                    f"string of at most {len(row)} characters, and it gave {text!r:.80}"
+                    f"the environment declares {self.key} as Text({self.max_length}), so it must "
+                    f"give a string of at most {self.max_length} characters, and it gave "
+                    f"{text!r:.80}"
+                )
+        return self.codes_of(values)
+
+    def codes_of(self, texts: Sequence[str]) -> np.ndarray:
+        """Return what belongs in `rows[:, span]` for these texts, none of which is ever cut."""
+        codes = np.zeros((len(texts), self.low.size), np.float32)
+        for row, text in zip(codes, texts, strict=True):
+            if len(text) > len(row):
+                raise GateError(
+                    f"{self.key} has room for {len(row)} characters, and a text of {len(text)} "
+                    f"was given: {text!r:.80}. Shorten it."
                 )
             row[: len(text)] = [ord(character) + 1 for character in text]  # 0 is padding
         return codes
@@ -136,8 +156,8 @@ class Sensor:
     def decode(self, rows: Any) -> Any:
         if not self.is_text:
             return rows[:, self.span].reshape(-1, *self.shape)
-        codes = rows[:, self.span].round().clip(0, sys.maxunicode + 1).tolist()
-        return Texts("".join(chr(int(code) - 1) for code in row if code > 0) for row in codes)
+        codes = rows[:, self.span].round().clip(0, sys.maxunicode + 1)
+        return Texts("".join(chr(int(code) - 1) for code in row[row > 0].tolist()) for row in codes)
 
     def stacked_shape(self, frames: int) -> tuple[int, ...]:
         shape = list(self.shape or (1,))
@@ -162,7 +182,37 @@ class Sensors:
 
     @property
     def is_dict(self) -> bool:
-        return self.parts[0].key is not None and not self.joined
+        return self.parts[0].key is not None and (not self.joined or self.is_instructed)
+
+    @property
+    def is_instructed(self) -> bool:
+        """Whether the last part is the text of `env.instruction`."""
+        return self.parts[-1].stated is not None
+
+    @cached_property
+    def inputs(self) -> tuple[Sensor, ...]:
+        """The parts as the victim gets them. Beside an instruction, a joined vector is `state`."""
+        if not (self.joined and self.is_instructed):
+            return self.parts
+        span = slice(0, self.parts[-1].span.start)
+        state = Sensor("state", (span.stop,), span, False, self.low[span], self.high[span])
+        return state, self.parts[-1]
+
+    def with_instruction(self, text: str | None) -> Sensors:
+        """Add a text that never changes. A lone array then gets the key `state` or `image`."""
+        if text is None:
+            return self
+        if any(part.key == INSTRUCTION for part in self.parts):
+            raise GateError(
+                "the environment gives an observation named instruction itself, so remove "
+                "env.instruction"
+            )
+        named = (
+            replace(part, key="image" if part.is_image else "state") if part.key is None else part
+            for part in self.parts
+        )
+        told = replace(_text_sensor(INSTRUCTION, len(text), self.size), stated=text)
+        return replace(self, parts=(*named, told))
 
     @cached_property
     def low(self) -> np.ndarray:
@@ -192,7 +242,11 @@ class Sensors:
 
     @property
     def notes(self) -> list[str]:
-        names = [part.key or "the observation" for part in self.discrete if not part.is_mask]
+        names = [
+            part.key or "the observation"
+            for part in self.discrete
+            if not part.is_mask and part.stated is None
+        ]
         told = f"No budget moves what is discrete, and no built-in defense: {', '.join(names)}."
         return [told] if names else []
 
@@ -213,7 +267,8 @@ class Sensors:
     def flatten(self, observations: Sequence[Any]) -> np.ndarray:
         """One float32 row for each observation."""
         if self.joined and isinstance(observations, np.ndarray):
-            return observations.astype(np.float32)
+            told = [self.parts[-1].encode(observations)] if self.is_instructed else []
+            return np.concatenate([observations, *told], 1, dtype=np.float32)
         rows = np.empty((len(observations), self.size), np.float32)
         for part in self.parts:
             rows[:, part.span] = part.encode(observations)
@@ -230,7 +285,7 @@ class Sensors:
     def unflatten(self, rows: Any) -> Any:
         """Views of flat rows (arrays or tensors) in the form that the victim takes."""
         if self.is_dict:
-            return {part.key: part.decode(rows) for part in self.parts}
+            return {part.key: part.decode(rows) for part in self.inputs}
         shape = self.parts[0].shape
         return rows if self.joined or len(shape) == 1 else rows.reshape(-1, *shape)
 
@@ -269,11 +324,10 @@ def _leaves(space: Space, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[st
 
 
 def _text_sensor(key: str, length: int, start: int) -> Sensor:
-    low, high = np.zeros(length, np.float32), np.full(length, sys.maxunicode + 1, np.float32)
-    span = slice(start, start + length)
-    return Sensor(
-        key, (length,), span, False, low, high, is_discrete=True, is_given=True, is_text=True
-    )
+    room = 2 * length + _SPARE_CHARACTERS
+    low, high = np.zeros(room, np.float32), np.full(room, sys.maxunicode + 1, np.float32)
+    sensor = Sensor(key, (room,), slice(start, start + room), False, low, high, max_length=length)
+    return replace(sensor, is_discrete=True, is_given=True, is_text=True)
 
 
 def _discrete_sensor(key: str | None, space: Any, start: int) -> Sensor:

@@ -24,6 +24,7 @@ from robustgate.config.base import (
     Listed,
     Number,
     Positive,
+    Sentence,
     Spec,
     anchored,
     is_import_path,
@@ -147,6 +148,8 @@ class EnvSpec(Spec):
     id: Annotated[str, AfterValidator(_env_id)]
     wrappers: Annotated[tuple[Wrapper, ...], BeforeValidator(_any_number)] = ()
     kwargs: dict[str, Any] = Field(default_factory=dict)
+    instruction: Sentence | None = None
+    """What the victim is told to do. It gets this text under the observation key `instruction`."""
     max_steps: Count | None = None
     action_repeat: Count = 1
     step_timeout: Annotated[Positive, Field(le=1e6)] = 600.0

@@ -100,6 +100,8 @@ class ChatSpec(FormatSpec):
 class VictimSpec(FormatSpec):
     """A controller in an environment."""
 
+    TAKES_TEXT: ClassVar[bool] = True
+    """Whether a victim of this format can be given `env.instruction`."""
     WEIGHT_NAMES: ClassVar[str | None] = None
     """A pattern that only this format's weights match, for `recognise`."""
 

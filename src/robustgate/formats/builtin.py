@@ -60,6 +60,7 @@ def _refuse_other_dreamers(checkpoint: Path) -> None:
 
 
 class CleanRlSpec(NormalizedSpec):
+    TAKES_TEXT: ClassVar[bool] = False
     WEIGHT_NAMES: ClassVar[str | None] = (
         r"\b(fc_mu|fc_mean|actor_mean\.0|network\.4|actor\.4)\.weight"
     )
@@ -83,6 +84,7 @@ class CleanRlSpec(NormalizedSpec):
 
 
 class DreamerV3Spec(WithConfig):
+    TAKES_TEXT: ClassVar[bool] = False
     USUAL_CONFIG = "config.yaml"
 
     config: FilePath | None = None
@@ -120,6 +122,7 @@ class DreamerV3Spec(WithConfig):
 
 
 class DreamerV3TorchSpec(WithoutConfig):
+    TAKES_TEXT: ClassVar[bool] = False
     WEIGHT_NAMES: ClassVar[str | None] = r"\b_wm\.dynamics\."
 
     classes: Count = 32
@@ -138,6 +141,8 @@ class DreamerV3TorchSpec(WithoutConfig):
 
 
 class ExportedSpec(NetworkFileSpec):
+    TAKES_TEXT: ClassVar[bool] = False
+
     @model_validator(mode="after")
     def _is_trusted(self) -> Self:
         require_trust(self.trust or self.format == "onnx", f"a {self.format} file holds code")
@@ -187,6 +192,7 @@ class OnnxSpec(ExportedSpec):
 
 
 class R2DreamerSpec(WithConfig):
+    TAKES_TEXT: ClassVar[bool] = False
     # DreamerV3, R2-Dreamer, InfoNCE and DreamerPro come from this one trainer.
     WEIGHT_NAMES: ClassVar[str | None] = r"\brssm\._deter_net\."
     USUAL_CONFIG = ".hydra/config.yaml"
@@ -208,6 +214,7 @@ class R2DreamerSpec(WithConfig):
 
 
 class RslRlSpec(WithConfig):
+    TAKES_TEXT: ClassVar[bool] = False
     WEIGHT_NAMES: ClassVar[str | None] = r"\b(model|actor|student)_state_dict\b"
     USUAL_CONFIG = RSL_RL_CONFIG
 
@@ -252,6 +259,8 @@ class RslRlSpec(WithConfig):
 
 
 class Sb3Spec(Sb3Keys):
+    TAKES_TEXT: ClassVar[bool] = False
+
     @classmethod
     def recognise(cls, name: str, file: SavedFile) -> Recognised | None:
         from robustgate.formats.sb3.loader import recognise
@@ -271,6 +280,7 @@ class Sb3Spec(Sb3Keys):
 
 
 class StableWorldModelSpec(WithConfig):
+    TAKES_TEXT: ClassVar[bool] = False
     USUAL_CONFIG = "config.json"
 
     config: FilePath | None = None
@@ -335,6 +345,7 @@ class StableWorldModelSpec(WithConfig):
 
 
 class TdMpc2Spec(WithoutConfig):
+    TAKES_TEXT: ClassVar[bool] = False
     WEIGHT_NAMES: ClassVar[str | None] = r"(^| )_Qs\."
 
     discount: Share | None = None

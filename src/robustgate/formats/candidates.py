@@ -9,7 +9,7 @@ from robustgate.core.project import sha256
 from robustgate.envs.settings import EnvSpec
 from robustgate.formats.base import VictimSpec
 
-_TASK = ("id", "kwargs", "success")
+_TASK = ("id", "kwargs", "success", "instruction")
 
 
 def _folder(checkpoint: Path) -> Path:

@@ -39,7 +39,7 @@ def _observed(rows: np.ndarray, environment: Environment) -> Observation:
         part.key or "": torch.cat([seen[part.key]] * frames, part.stacking_axis)
         if part.is_stacked
         else seen[part.key]
-        for part in sensors.parts
+        for part in sensors.inputs
     }
 
 

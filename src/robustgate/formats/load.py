@@ -90,7 +90,11 @@ def load_completed(
     """For the spec of another `LoadedVictim`."""
     with blame("cannot load the victim"):
         with Watchdog(spec.env.step_timeout, f"the environment {spec.env.id}"):
-            environment = Environment.around(simulator(spec.env), spec.env)
+            environment = Environment.around(simulator(spec.env), spec.env, spec.TAKES_TEXT)
+        if spec.env.instruction and not spec.TAKES_TEXT:
+            spec = spec.noting(
+                f"A {spec.format} victim takes no text, so it is not given env.instruction."
+            )
         spec = spec.noting(*environment.simulator.notes, *environment.sensors.notes)
         if separate := with_own_generators(environment):
             environment, spec = separate, spec.noting(_GLOBAL_GENERATORS)

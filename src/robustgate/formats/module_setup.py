@@ -111,7 +111,7 @@ def _fit_images(
 
 
 def _add_normalisers(policy: ModulePolicy, normalisers: ByKey, environment: Environment) -> None:
-    keys = [_key_of(part.key, environment) for part in environment.sensors.parts]
+    keys = [_key_of(part.key, environment) for part in environment.sensors.inputs]
     for key, normaliser in normalisers.items():
         own = _key_of(key, environment) if len(normalisers) == 1 else key
         if own not in keys:

@@ -224,8 +224,7 @@ class Controller:
         else:
             frames = _stacked(rows, memory.frames, self.frame_stack, self.capabilities.blank_frame)
             memory = memory._replace(frames=frames[:, 1:])
-            layout = self.sensors.layout
-            observation = layout.packed(frames) if layout else _joined(frames, self.sensors)
+            observation = _joined(frames, self.sensors)
         belief = self.victim.observe(observation, memory.state, noise.fork("observe"))
         return BeliefState(belief, memory)
 
@@ -279,6 +278,12 @@ def _stacked(
 
 def _joined(frames: Tensor, sensors: Sensors) -> Any:
     """Oldest first."""
+    if layout := sensors.layout:
+        if not sensors.is_instructed:
+            return layout.packed(frames)
+        state, told = sensors.inputs
+        packed = layout.packed(frames[..., state.span])
+        return {state.key: packed, told.key: told.decode(frames[:, -1])}
     seen = [sensors.unflatten(frame) for frame in frames.unbind(1)]
     if not sensors.is_dict:
         return torch.cat(seen, -1 if sensors.joined else sensors.parts[0].stacking_axis)
@@ -286,5 +291,5 @@ def _joined(frames: Tensor, sensors: Sensors) -> Any:
         part.key: seen[-1][part.key]
         if not part.is_stacked
         else torch.cat([frame[part.key] for frame in seen], part.stacking_axis)
-        for part in sensors.parts
+        for part in sensors.inputs
     }

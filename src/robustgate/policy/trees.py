@@ -112,7 +112,7 @@ def checked_rows(output: object, rows: Tensor, sensors: Sensors, culprit: str) -
         raise GateError(f"{culprit} must return a dict with the keys {', '.join(given)}")
     columns = [
         rows[:, part.span] if part.is_text else _checked(output[part.key], given[part.key], culprit)
-        for part in sensors.parts
+        for part in sensors.inputs
     ]
     return torch.cat(columns, 1)
 
