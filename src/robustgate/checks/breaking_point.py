@@ -121,11 +121,18 @@ class BreakingPoint(Requirement):
         counts = range(math.ceil(self.range[0] / step), math.ceil(round(self.min / step, 9)))
         return rising([self.min, *(float(count * step) for count in counts)])
 
+    @property
+    def _every_step(self) -> float | None:
+        return self.attack.severity_step if self.attack.IS_CLIMBED_BY_STEPS else None
+
     def severities(self, has_pixels: bool) -> list[float]:
         """Return the levels that need no scouting: above 0, in rising order."""
         if self.range is None:
             return rising([*(self.levels or ()), self.min])
         low, high = self.range
+        if step := self._every_step:
+            counts = range(math.ceil(round(low / step, 9)), math.ceil(round(high / step, 9)))
+            return rising([low, self.min, high, *(round(count * step, 9) for count in counts)])
         levels = spread(low, high, self.min, self._rungs(has_pixels), is_costly=self.is_costly)
         return rising([*levels, *self._required_levels()])
 
@@ -134,7 +141,8 @@ class BreakingPoint(Requirement):
         has_pixels = bool(runner.shipped.sensors.images)
         coarse, is_trained = self.severities(has_pixels), self.attack.training_steps(has_pixels)
         # A search covers the milder severities only of the part that it aims.
-        if self.range is None or is_trained or (self.is_costly and not self.attack.is_aimed):
+        is_unscouted = self.range is None or is_trained or self._every_step
+        if is_unscouted or (self.is_costly and not self.attack.is_aimed):
             return Order(coarse)
         rungs, glance = self._rungs(has_pixels), scouting(self.holds, runner)
         if not self.is_costly:
@@ -192,7 +200,9 @@ class BreakingPoint(Requirement):
         has_pixels = bool(runner.shipped.sensors.images)
         for part in self.parts(has_pixels):
             require_runnable(part, runner)
-        return _concluded(self, _Climb(self, runner).run())
+        stepped = {"attack": self.attack.with_severity_step(runner.loaded.environment)}
+        check = self.model_copy(update=stepped | {"holds": self.holds.model_copy(update=stepped)})
+        return _concluded(check, _Climb(check, runner).run())
 
 
 @dataclass
@@ -304,7 +314,7 @@ def _concluded(check: BreakingPoint, tested: Mapping[float, Judged]) -> Finding[
     if Verdict.PASS in (verdict, first.verdict):
         shown = (finding for finding in tested.values() if finding.verdict == Verdict.PASS)
         notes = [note for each in shown for note in each.notes]
-        if not check.attack.is_aimed:
+        if not (check.attack.is_aimed or (check.range and check.attack.IS_CLIMBED_BY_STEPS)):
             notes.append("a breaking point says nothing of the severities between its levels.")
         if first.verdict == Verdict.UNRELIABLE:
             notes.append(f"a breaking point's climb ended early: {first.notes[0]}")

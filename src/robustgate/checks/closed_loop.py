@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -26,7 +27,7 @@ from robustgate.evaluation.records import Condition
 from robustgate.threats.base import MOST_AIM_EPISODES, Threat
 from robustgate.threats.bounded import WORST, Objective
 from robustgate.threats.goal import Goal, Lead
-from robustgate.threats.model import AnyThreat
+from robustgate.threats.model import AnyThreat, named_variants
 from robustgate.threats.schedules import Temporal
 
 if TYPE_CHECKING:
@@ -98,6 +99,7 @@ class Attacked(ClosedLoop):
         if self.attack is None:
             return Workload()
         variants = self.attack.most_variants(self.objective)
+        variants *= math.prod(len(part.alternatives()) for part, _ in self.attack.earlier)
         steps = len(self.goals) * self.attack.training_steps(has_pixels)
         searched = len(self.goals) * variants * MOST_AIM_EPISODES * self.attack.has_aimed_part
         return Workload(*(len(self.strengths) * count for count in (variants, steps, searched)))
@@ -110,16 +112,8 @@ class Attacked(ClosedLoop):
             return [Adversary(None, None, self.temporal, defense)]
         goals = tuple(goal.model_copy(update={"lead": self._lead}) for goal in self.goals)
         return [
-            Adversary(
-                variant,
-                objective,
-                self.temporal,
-                defense,
-                ignores,
-                goal,
-                self.attack.name_variant(variant, objective),
-            )
-            for variant, objective in self.attack.variants(self.objective, controller)
+            Adversary(variant, objective, self.temporal, defense, ignores, goal, name)
+            for variant, objective, name in named_variants(self.attack, self.objective, controller)
             for ignores in variant.ignorable(len(defense), len(defense) + len(controller.filters))
             for goal in variant.goals_among(goals)
         ]

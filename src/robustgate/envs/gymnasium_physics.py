@@ -26,6 +26,7 @@ _STEP_SECONDS: dict[str, Callable[[Any], float]] = {
     "gymnasium.envs.classic_control.acrobot": attrgetter("dt"),
     "gymnasium.envs.classic_control.cartpole": attrgetter("tau"),
     "gymnasium.envs.classic_control.pendulum": attrgetter("dt"),
+    "gym_pusht.envs.pusht": lambda env: env.dt * int(1 / (env.dt * env.control_hz)),
 }
 
 

@@ -64,6 +64,16 @@ class HasPlan(Protocol):
 
 
 @runtime_checkable
+class PredictsChunks(Protocol):
+    def predict_action_chunk(self, belief: Any, noise: Noise) -> Tensor:
+        """Return (batch, step, action) from this step on, with the tail that is not played.
+
+        The first action is that of `act`. Under temporal ensembling, each action is the average
+        of all the plans so far.
+        """
+
+
+@runtime_checkable
 class HasValue(Protocol):
     def value(self, belief: Any) -> Tensor:
         """One value an episode."""
@@ -122,6 +132,7 @@ class Capabilities:
     is_recurrent: bool
     declares_reading: bool
     declares_plan: bool
+    declares_chunk: bool
     has_gradients: bool
     is_seedable: bool
     """Whether all its random numbers come from `noise`, so that its episodes repeat."""
@@ -137,6 +148,7 @@ class Capabilities:
             is_recurrent=isinstance(victim, Recurrent),
             declares_reading=isinstance(victim, ActsInChunks),
             declares_plan=isinstance(victim, HasPlan),
+            declares_chunk=isinstance(victim, PredictsChunks),
             has_gradients=getattr(victim, "has_gradients", True),
             is_seedable=getattr(victim, "is_seedable", True),
             blank_frame=getattr(victim, "blank_frame", None),

@@ -58,6 +58,29 @@ def take_rows(tree: object, rows: np.ndarray) -> Any:
     )
 
 
+def with_rows(tree: object, rows: np.ndarray, new: object) -> Any:
+    """Return the tree with `new` in place of these rows."""
+
+    def layout(of: object) -> object:
+        return map_tensors(lambda tensor: str(tensor.shape[1:]), of, texts=lambda _: None)
+
+    def texts(old: Texts, given: Texts) -> Texts:
+        by_row = dict(zip(rows.tolist(), given, strict=True))
+        return Texts(by_row.get(row, text) for row, text in enumerate(old))
+
+    if layout(tree) != layout(new):
+        raise GateError(
+            "some episodes wait while others go on, so the victim's state must keep its shapes "
+            "from step to step, and hold each counter as a tensor with one row an episode"
+        )
+    return map_tensors(
+        lambda old, given: old.to(given).index_copy(0, to_device(rows, given.device), given),
+        tree,
+        new,
+        texts=texts,
+    )
+
+
 def join_rows(trees: Sequence[object]) -> Any:
     """Return one tree with the rows of all these, in their order."""
     return map_tensors(

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from robustgate.envs.lens import Lens
     from robustgate.envs.settings import SuccessRule
     from robustgate.policy.controller import Controller, Timestep
+    from robustgate.policy.player import Turn
     from robustgate.threats.goal import Goal
 
 SIZE, SHARE = "a size", "a share up to 1"
@@ -145,6 +146,20 @@ class Hooks:
         """What the environment receives in place of the victim's actions, which are a copy."""
         return actions
 
+    def dispatch(
+        self, timestep: Timestep, turn: Turn | None, actions: np.ndarray, due: np.ndarray
+    ) -> np.ndarray:
+        """What leaves the victim's computer, before any `action` hook sees it.
+
+        It gets all running episodes at every step, and `due` marks those that the schedule picks.
+        `turn` is None if the victim was not asked.
+        """
+        return actions
+
+    def paused(self, step: int, episodes: np.ndarray) -> np.ndarray | bool:
+        """Of one that dispatches: the episodes in which the victim neither looks nor decides."""
+        return False
+
     def physics(
         self, timestep: Timestep, batch: EpisodeBatch, rows: np.ndarray
     ) -> np.ndarray | bool:
@@ -196,6 +211,8 @@ class Threat(Named):
     IF_UNCHANGED: ClassVar[str] = "changed nothing. Its severity may round to nothing."
     DRAWN: ClassVar[Mapping[str, str | None]] = {}
     """What a sentence calls each of its draws, with the key that fixes it."""
+    IS_CLIMBED_BY_STEPS: ClassVar[bool] = False
+    """Whether `breaking_point` judges every `severity_step` of a range in turn."""
     has_objective: ClassVar[bool] = False
     is_corruption: ClassVar[bool] = False
     is_fault: ClassVar[bool] = False
@@ -227,6 +244,10 @@ class Threat(Named):
     def severity_step(self) -> float | None:
         """The distance between two severities that differ in effect, where the YAML tells it."""
         return 1 if self.has_whole_severity else None
+
+    def with_severity_step(self, environment: Environment) -> Self:
+        """Return it with a `severity_step` that only the environment can tell."""
+        return self
 
     def rounded(self, level: float, digits: int, has_pixels: bool = False) -> float:
         """Return the nearest level that it can take, or else the level to so many digits."""
@@ -293,7 +314,16 @@ class Threat(Named):
 
     def variants(self, objective: str, controller: Controller) -> list[tuple[Threat, str | None]]:
         """All that a requirement which names this must hold against, each with its objective."""
-        return [(self, None)]
+        return [(alternative, None) for alternative in self.alternatives(controller)]
+
+    def alternatives(self, controller: Controller | None = None) -> list[Self]:
+        """Return the cases that are each judged alone, also where it stands under `after`."""
+        return [self]
+
+    @property
+    def alternative_name(self) -> str:
+        """What tells one of its `alternatives` from the others."""
+        return self.name
 
     def draws(self, context: Context) -> Mapping[str, Draw | None]:
         """Declare what it draws for each episode. None stands for a draw that a key has fixed."""
@@ -341,10 +371,12 @@ class Threat(Named):
 
     def most_variants(self, objective: str) -> int:
         """Return how many `variants` there can be, before the victim is known."""
-        return 1
+        return len(self.alternatives())
 
     def name_variant(self, variant: Threat, objective: str | None) -> str:
-        return (objective or variant.name).rpartition(":")[2]
+        if objective or variant.name == variant.alternative_name:
+            return (objective or variant.name).rpartition(":")[2]
+        return variant.alternative_name
 
     def prepare(self, context: Context, lab: Lab) -> Prepared:
         """Fit or measure what `reset` needs. Anything costly goes through `lab.once`."""

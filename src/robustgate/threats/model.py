@@ -1,9 +1,12 @@
 """From a requirement's `attack:` to a threat, and one threat at one budget."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Self
+from itertools import product
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BeforeValidator, SerializeAsAny, ValidationInfo
 
@@ -15,6 +18,9 @@ from robustgate.threats.goal import Goal
 from robustgate.threats.members import Member
 from robustgate.threats.observed import ObservationThreat, ScaledThreat, unlimited_on_pixels
 from robustgate.threats.schedules import Temporal
+
+if TYPE_CHECKING:
+    from robustgate.policy.controller import Controller
 
 
 def threat_from(written: object, info: ValidationInfo | None = None) -> Threat:
@@ -102,6 +108,21 @@ def spelt_for(threat: Threat, requirement: Mapping[str, object]) -> dict[str, ob
     """Return a requirement with its keys as a user would write them for this threat."""
     spellings = {"attack": "fault", "budget": "severity"} if threat.is_fault else {}
     return {spellings.get(key, key): value for key, value in requirement.items()}
+
+
+def named_variants(
+    threat: Threat, objective: str, controller: Controller
+) -> Iterator[tuple[Threat, str | None, str]]:
+    """Yield each variant with its objective and name, for each alternative under its `after`."""
+    for variant, own_objective in threat.variants(objective, controller):
+        members: Sequence[Member] = getattr(variant, "after", ())
+        choices = [member.threat.alternatives(controller) for member in members]
+        for chosen in product(*choices):
+            names = [threat.name_variant(variant, own_objective)]
+            names += [x.alternative_name for x, of in zip(chosen, choices, strict=True) if of[1:]]
+            after = tuple(replace(x, threat=y) for x, y in zip(members, chosen, strict=True))
+            whole = variant.model_copy(update={"after": after}) if members else variant
+            yield whole, own_objective, ", ".join(names)
 
 
 def validated_threat(written: object, info: ValidationInfo) -> Threat:

@@ -19,7 +19,7 @@ from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.lens import Lens
 from robustgate.policy.choices import IMPOSSIBLE
 from robustgate.policy.controller import Controller, Memory, Timestep
-from robustgate.policy.player import Player, Turn
+from robustgate.policy.player import Player, Turn, take_turn
 from robustgate.policy.protocol import Decision
 from robustgate.policy.trees import take_rows
 from robustgate.threats.base import Aimable, Context, Hooks, Threat
@@ -137,7 +137,7 @@ class Threatened:
 
     def _begin(self, stages: Sequence[_Stage]) -> None:
         self._now.stages = sorted([*self._now.stages, *stages], key=lambda stage: stage.part)
-        self._acts |= any(stage.uses("action", "physics") for stage in stages)
+        self._acts |= any(stage.uses("action", "dispatch", "physics") for stage in stages)
         self._remembers |= any(stage.uses("remember") for stage in stages)
 
     def blow(self, levels: np.ndarray, draws: Sequence[Mapping[str, Any]]) -> Blow | None:
@@ -238,8 +238,10 @@ class Threatened:
         Rows that are not `reading` are neither rendered nor attacked.
         """
         now, victim = self._now, self._victim
-        rows = self._noise.tensor(self._batch.observe(None if self._remembers else reading))
         episodes = np.array(self.rows)
+        paused = self._pause(episodes)
+        reading = reading if reading is None else reading & ~paused
+        rows = self._noise.tensor(self._batch.observe(None if self._remembers else reading))
         memory = victim.memory if victim else Memory()
         noise = self._noise.rows(episodes).fork(now.steps).fork("attacker")
         self.timestep = timestep = Timestep(
@@ -248,6 +250,7 @@ class Threatened:
         now.due = self._schedule.due(timestep, victim.controller if victim else None)
         if victim and reading is None:  # a filmed episode renders what its victim does not read
             reading = victim.controller.reads(memory)
+            reading = ~paused if reading is None else reading & ~paused
         lenses: dict[int, Lens] = {}
         self._spared: Tensor | None = None
         # A picture is rendered before anything corrupts it.
@@ -263,6 +266,15 @@ class Threatened:
             timestep = replace(timestep, clean=delivered)
         self._received = timestep.clean
         return self._received if victim else self._received.numpy()
+
+    def _pause(self, episodes: np.ndarray) -> np.ndarray:
+        """Stop the victim's clock in the episodes that wait for a plan, and return those."""
+        paused = np.zeros(len(episodes), bool)
+        for stage in self._now.stages:
+            paused |= stage.episodes[episodes] & stage.hooks.paused(self._now.steps, episodes)
+        if self._victim:
+            self._victim.paused, self._victim.last_turn = paused, None
+        return paused
 
     def _perturbed(
         self, stage: _Stage, timestep: Timestep, due: np.ndarray, lenses: dict[int, Lens]
@@ -317,14 +329,20 @@ class Threatened:
             left_out = np.flatnonzero(~now.due & stage.episodes[timestep.episodes])
             if len(left_out):
                 stage.hooks.release(timestep, batch, left_out)
-        for stage in now.stages:
-            due = np.flatnonzero(now.due & stage.episodes[timestep.episodes])
+        for stage in sorted(now.stages, key=lambda stage: not stage.uses("dispatch")):
+            is_own = stage.episodes[timestep.episodes]
+            due = np.flatnonzero(now.due & is_own)
             intended, actions = actions, actions.copy()
-            if len(due):
+            is_moved: np.ndarray | bool = False
+            if stage.uses("dispatch"):  # what it has delayed outlasts the schedule
+                turn, due = self._victim.last_turn if self._victim else None, np.flatnonzero(is_own)
+                actions[due] = stage.hooks.dispatch(timestep, turn, intended, now.due & is_own)[due]
+            elif len(due):
                 targets = timestep if len(due) == len(actions) else timestep.rows(due)
                 actions[due] = _checked(stage.hooks.action(targets, intended[due]), intended[due])
                 is_moved = stage.hooks.physics(targets, batch, due)
-                changed = targets.episodes[_differing(actions, intended)[due] | is_moved]
+            if len(due):
+                changed = timestep.episodes[due][_differing(actions, intended)[due] | is_moved]
                 now.counts[stage.part, timestep.noise.tensor(changed), 1] += 1
                 np.minimum.at(now.began[stage.part], changed, timestep.step)
                 if stage.part == self._outer and not now.has_acted:
@@ -384,10 +402,13 @@ class _CleanTwin:
 
     def follow(self, clean: Tensor, received: Tensor, turn: Turn) -> None:
         """`turn` is what the real controller made of what it `received`."""
-        if self.has_parted or (self._memory is None and received is clean):
+        if self.has_parted or (self._memory is None and received is clean) or not len(turn.awake):
             return
-        controller = self._controller
-        own, self._memory = controller.step(clean, self._memory or turn.memory, turn.noise)
+        controller, memory = self._controller, self._memory or turn.memory
+        taken, self._memory = take_turn(
+            controller, clean, memory, turn.noise, turn.awake, turn.decision
+        )
+        own = taken.decision
         if not controller.capabilities.is_seedable:
             self.has_parted = self._stands_out(own, clean, received, turn)
             return

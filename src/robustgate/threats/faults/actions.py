@@ -34,13 +34,11 @@ def _whole_steps(milliseconds: float, step_seconds: float) -> int:
     return math.ceil(steps) if steps >= 0.5 else 0
 
 
-class Latency(Fault):
-    PHRASE: ClassVar[str] = "with its commands {amount} late"
+class Late(Fault):
+    """A delay in ms, which needs the length of a step and an action for the time before it ends."""
+
     UNIT: ClassVar[str] = "in ms"
     unit_name: ClassVar[str] = "ms"
-    IF_UNCHANGED: ClassVar[str] = (
-        "changed no action. A latency under half a step of the simulator rounds to nothing."
-    )
 
     step_ms: Positive | None = None
     """Between two decisions of the victim."""
@@ -53,30 +51,26 @@ class Latency(Fault):
 
     @model_validator(mode="after")
     def _is_the_only_one(self) -> Self:
-        if any(isinstance(each.threat, Latency) for each in self.after):
-            raise KeyFault("after", "give one latency, with the sum as its severity")
+        if any(type(member.threat) is type(self) for member in self.after):
+            raise KeyFault("after", f"give one {self.name}, with the sum as its severity")
         return self
 
-    def reset(self, context: Context, noise: Noise) -> Hooks:
-        with self.trial(context) as batch:
-            assert context.environment is not None
-            physics, environment = batch.physics(0), context.environment
-            stated = physics.control_dt if physics else environment.simulator.control_dt
-            seconds = stated and stated * environment.spec.action_repeat
-            if self.step_ms and seconds and not math.isclose(self.step_ms / 1000, seconds):
-                raise Misfit(f"its step takes {seconds * 1000:g} ms, so remove `step_ms`")
-            if physics and physics.delay and self.rest is None:
-                timestep = physics.model.opt.timestep
-                return _Delaying(_whole_steps(context.budget, timestep) * timestep)
-            if not (seconds := self.step_ms / 1000 if self.step_ms else seconds):
-                raise Misfit(
-                    "we do not know how long its step takes, as a `dt` or `tau` can mean something "
-                    "else. Give the time between two decisions: {name: latency, step_ms: 20}. If "
-                    "you know the action that keeps it at rest, give that too, as `rest`."
-                )
-        return _Queueing(_whole_steps(context.budget, seconds), self._rest(context), len(noise))
+    def step_seconds(self, batch: EpisodeBatch) -> float:
+        """Return the time between two decisions."""
+        physics, environment = batch.physics(0), batch.environment
+        stated = physics.control_dt if physics else environment.simulator.control_dt
+        seconds = stated and stated * environment.spec.action_repeat
+        if self.step_ms and seconds and not math.isclose(self.step_ms / 1000, seconds):
+            raise Misfit(f"its step takes {seconds * 1000:g} ms, so remove `step_ms`")
+        if not (seconds := self.step_ms / 1000 if self.step_ms else seconds):
+            raise Misfit(
+                "we do not know how long its step takes, as a `dt` or `tau` can mean something "
+                f"else. Give the time between two decisions: {{name: {self.name}, step_ms: 20}}. "
+                "If you know the action that keeps it at rest, give that too, as `rest`."
+            )
+        return seconds
 
-    def _rest(self, context: Context) -> np.ndarray | None:
+    def rest_action(self, context: Context) -> np.ndarray | None:
         from robustgate.envs.rest import rest_action
 
         assert context.environment is not None
@@ -89,6 +83,22 @@ class Latency(Fault):
             if space.contains(action) and np.allclose(action.ravel(), self.rest):
                 return action
         raise self.refusal(context, f"`rest` is {list(self.rest)}, which is no action of {space}")
+
+
+class Latency(Late):
+    PHRASE: ClassVar[str] = "with its commands {amount} late"
+    IF_UNCHANGED: ClassVar[str] = (
+        "changed no action. A latency under half a step of the simulator rounds to nothing."
+    )
+
+    def reset(self, context: Context, noise: Noise) -> Hooks:
+        with self.trial(context) as batch:
+            physics, seconds = batch.physics(0), self.step_seconds(batch)
+            if physics and physics.delay and self.rest is None:
+                timestep = physics.model.opt.timestep
+                return _Delaying(_whole_steps(context.budget, timestep) * timestep)
+        steps = _whole_steps(context.budget, seconds)
+        return _Queueing(steps, self.rest_action(context), len(noise))
 
 
 class _Delaying(Hooks):

@@ -23,7 +23,7 @@ from robustgate.formats.reading import victim_in
 from robustgate.policy.controller import Controller
 from robustgate.threats.base import Threat
 from robustgate.threats.bounded import WORST, Objective
-from robustgate.threats.model import AnyThreat, of_kind, require_applicable
+from robustgate.threats.model import AnyThreat, named_variants, of_kind, require_applicable
 from robustgate.threats.schedules import Temporal
 
 ALIASES = {"faults": "attacks", "severities": "budgets"}
@@ -167,4 +167,8 @@ def curves_of(grid: Grid, controller: Controller) -> list[Curve]:
 
 def _aims(grid: Grid, attack: Threat, controller: Controller) -> list[tuple[Threat, str | None]]:
     objectives = [WORST] if WORST in grid.objectives else grid.objectives
-    return [each for objective in objectives for each in attack.variants(objective, controller)]
+    return [
+        (variant, aim)
+        for objective in objectives
+        for variant, aim, _ in named_variants(attack, objective, controller)
+    ]
