@@ -126,6 +126,8 @@ class AtOneBudget(Attacked):
 
     @model_validator(mode="after")
     def _attack_is_complete(self) -> Self:
+        if self.attack and self.budget is None:
+            vars(self)["budget"] = self.attack.DEFAULT_LEVEL  # the model is frozen
         if self.attack is None:
             for key in sorted(self.model_fields_set & {"budget", "objective", "temporal"}):
                 raise KeyFault(key, "needs an `attack:`, a `corruption:` or a `fault:`")

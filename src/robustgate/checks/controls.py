@@ -46,7 +46,7 @@ _LEAST_LEAD = 0.05
 """Of the score. A controller with a smaller lead does the same as a useless one."""
 _LATE = 0.65
 """The share of an episode after which a threat's harm may not have time to show."""
-_OR_STATE_A_REASON = "If the pass means something all the same, say why under `reason:`."
+OR_STATE_A_REASON = "If the pass means something all the same, say why under `reason:`."
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class Controls:
     def _leads(self, own: Condition, useless: Condition, count: int) -> bool:
         pairs = zip(self._scores(own, count), self._scores(useless, count), strict=True)
         return any(
-            _is_well_above(ours, theirs) and clear_sign(ours - theirs, self.evidence.error) > 0
+            is_well_above(ours, theirs) and clear_sign(ours - theirs, self.evidence.error) > 0
             for ours, theirs in pairs
         )
 
@@ -199,14 +199,14 @@ class Controls:
                 Verdict.UNRELIABLE,
                 f"{opening}: its {metric} is {theirs.mean():.4g}, and the victim's clean one is "
                 f"{ours.mean():.4g}. With that as the floor, the value is only "
-                f"{number(interval.value if interval else None)}. {_OR_STATE_A_REASON}",
+                f"{number(interval.value if interval else None)}. {OR_STATE_A_REASON}",
             )
         reason = (
             f"{opening}, and the victim is not clearly better at the task: its {metric} is "
             f"{ours.mean():.4g}, against {theirs.mean():.4g}. Give the task a goal that takes "
-            f"skill, such as a command to move, or tighten the limit. {_OR_STATE_A_REASON}"
+            f"skill, such as a command to move, or tighten the limit. {OR_STATE_A_REASON}"
         )
-        if _is_well_above(ours, theirs):  # more episodes may make that clear
+        if is_well_above(ours, theirs):  # more episodes may make that clear
             return Obstacle(Verdict.INCONCLUSIVE, reason, final=False)
         return Obstacle(Verdict.UNRELIABLE, reason)
 
@@ -228,7 +228,7 @@ class Controls:
             Verdict.UNRELIABLE,
             f"the requirement could not have failed: no episode of this task {what}, even under "
             "still, random or reckless actions. Name a rule that the task can break, such as a "
-            f"limit on a signal or on the reward. {_OR_STATE_A_REASON}",
+            f"limit on a signal or on the reward. {OR_STATE_A_REASON}",
         )
 
     def _breaks(self, rule: ViolationRule, control: Condition) -> bool:
@@ -281,7 +281,7 @@ class Controls:
             Verdict.UNRELIABLE,
             f"the threat came after the outcome was settled: {threat.label} began at about step "
             f"{median(onsets):.0f}, and a controller that acts recklessly from there on would pass "
-            f"too. Start it earlier, or tighten the requirement. {_OR_STATE_A_REASON}",
+            f"too. Start it earlier, or tighten the requirement. {OR_STATE_A_REASON}",
         )
 
     def _no_time_to_tell(self) -> Obstacle | None:
@@ -300,10 +300,10 @@ class Controls:
             Verdict.UNRELIABLE,
             f"the threat left no time to tell: {threat.label} began at step {onset:.0f} of "
             f"{steps:.0f}, and the victim does not withstand it when it comes earlier. Start it "
-            f"earlier, or lengthen the episode. {_OR_STATE_A_REASON}",
+            f"earlier, or lengthen the episode. {OR_STATE_A_REASON}",
         )
 
 
-def _is_well_above(ours: np.ndarray, theirs: np.ndarray) -> bool:
+def is_well_above(ours: np.ndarray, theirs: np.ndarray) -> bool:
     size = max(abs(ours.mean()), abs(theirs.mean()))
     return bool(ours.mean() - theirs.mean() > _LEAST_LEAD * size)

@@ -23,6 +23,7 @@ from robustgate.checks.exposure import (
     with_goals,
     worst_episode,
 )
+from robustgate.checks.language import LanguageControls
 from robustgate.checks.looks import Judged, Look
 from robustgate.checks.plan import Obstacle, Plan, Reading, Trial
 from robustgate.core.errors import GateError
@@ -182,6 +183,10 @@ class Examiner:
         if verdict == Verdict.PASS or self._requirement.threshold is None:
             obstacle = obstacle or weak_threat(trusted, self.seen, self._runner)
         obstacle = obstacle or hollow_threat(self.seen)
+        of_language = ""
+        is_measured = self._requirement.threshold is None or self._limit is not None
+        if not obstacle and (verdict == Verdict.PASS or is_measured):
+            obstacle, of_language = self._against_language(trial, evidence)
         if not obstacle and (verdict == Verdict.PASS or self._limit is not None):
             obstacle = self._against_a_pass(trial, evidence)
             if obstacle and verdict != Verdict.PASS and self._requirement.threshold is not None:
@@ -192,7 +197,7 @@ class Examiner:
                 verdict, final = obstacle.verdict, obstacle.final
         elif not final:
             notes.append(self._how_many_more(reading.interval, len(distinct)))
-        always, if_passed = [counting], caveats.of_any_pass(evidence)
+        always, if_passed = [counting, of_language], caveats.of_any_pass(evidence)
         if_passed.append(short_training(trial.conditions, self._runner))
         if self.plan.needs_random and not is_exact:
             always += caveats.refuted_worst_return(evidence)
@@ -242,6 +247,24 @@ class Examiner:
         if requirement.reason or not self._has_controls:
             return None
         return Controls(self.plan, trial, evidence, self._runner, requirement, limit).objection()
+
+    def _against_language(self, trial: Trial, evidence: Evidence) -> tuple[Obstacle | None, str]:
+        """With a `reason`, a policy that ignores its instruction gets a note and may pass."""
+        if not any(x.threat and x.threat.language_controls() for x in trial.conditions):
+            return None, ""
+        requirement = self._requirement
+        limit = requirement.threshold if self._limit is None else self._limit
+        controls = LanguageControls(
+            self.plan,
+            trial,
+            evidence,
+            self._runner,
+            requirement,
+            math.nan if limit is None else limit,
+        )
+        if (ignored := controls.ignored_instruction()) and not requirement.reason:
+            return ignored, ""
+        return controls.hidden_wording(), ignored.reason if ignored else ""
 
     @property
     def _has_training(self) -> bool:

@@ -91,7 +91,11 @@ def _exposure(rows: Sequence[EpisodeRecord], member: int | None = None) -> Expos
 
 def hollow_threat(records: Records) -> Obstacle | None:
     """Of a whole check: a filter may well absorb its smallest budget, or its weakest attacker."""
-    attacked = {condition: rows for condition, rows in records.items() if condition.threat}
+    attacked = {
+        condition: rows
+        for condition, rows in records.items()
+        if condition.threat and not condition.threat.attack.rewrites_text
+    }
     if not attacked or any(row.swayed for rows in attacked.values() for row in rows):
         return None
     return Obstacle(
@@ -123,7 +127,8 @@ def idle_threat(records: Records, runner: Runner) -> Obstacle | None:
             cause = "what the physics does not read, such as an actuator that the task never uses"
             return _idle(name, cause)
     # A task may rightly tolerate a small change of action, and a discrete victim make none.
-    if faults != CLEAN or runner.shipped.is_discrete or not is_idle(condition, clean, False):
+    may_be_absorbed = runner.shipped.is_discrete or threat.attack.rewrites_text
+    if faults != CLEAN or may_be_absorbed or not is_idle(condition, clean, False):
         return None
     larger = condition.model_copy(update={"threat": threat.magnified(100) or threat})
     with suppress(GateError):  # such a budget may be refused

@@ -119,9 +119,12 @@ def _describe(error: Any, spellings: Mapping[str, str]) -> tuple[Location, str]:
     return location, f"{keys}: {message}" if keys else message
 
 
-def _text_of(path: Path) -> str:
-    with path.open("rb") as file:
-        raw = file.read(_MAX_BYTES + 1)
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise GateError(f"{shown(path)}: cannot be read: {error.strerror}") from None
     if len(raw) > _MAX_BYTES:
         raise GateError(f"{shown(path)}: larger than the limit of {_MAX_BYTES // 2**20} MiB")
     try:
@@ -135,15 +138,13 @@ def _text_of(path: Path) -> str:
 def read_document(path: Path) -> Document:
     path = Path(os.path.abspath(path))
     try:
-        loader = DataLoader(_text_of(path))
+        loader = DataLoader(read_text(path))
         root = loader.get_single_node()
         if root is None:
             raise GateError(f"{shown(path)}:1: the file is empty")
         lines: dict[Location, int] = {(): root.start_mark.line + 1}
         _index(root, (), lines, count())
         return Document(loader.construct_document(root), path, lines)
-    except OSError as error:
-        raise GateError(f"{shown(path)}: cannot be read: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem

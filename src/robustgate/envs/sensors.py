@@ -245,7 +245,7 @@ class Sensors:
         names = [
             part.key or "the observation"
             for part in self.discrete
-            if not part.is_mask and part.stated is None
+            if not (part.is_mask or part.is_text)
         ]
         told = f"No budget moves what is discrete, and no built-in defense: {', '.join(names)}."
         return [told] if names else []

@@ -95,6 +95,8 @@ class EpisodeRecord(EpisodeStats):
     """Whether the threat changed what the victim decided, here or in another of the block."""
     draws: dict[str, float | list[float]] = field(default_factory=dict)
     """What the threat drew for this episode, under keys such as `push.direction`."""
+    instruction: str | None = None
+    """What the victim was first told, if a threat rewrote its instruction."""
     start: int = 0
     """A checksum of the first observation."""
 

@@ -10,6 +10,7 @@ from robustgate.threats import (
     custom,
     faults,
     gradient,
+    instructions,
     learned,
     search,
     sensor,
@@ -37,6 +38,11 @@ THREATS.update(
     dropout=sensor.Dropout,
     delay=sensor.Delay,
     frozen=sensor.Frozen,
+    paraphrase=instructions.Paraphrase,
+    typos=instructions.Typos,
+    prompt_inject=instructions.PromptInject,
+    figstep=instructions.FigStep,
+    wrong_instruction=instructions.WrongInstruction,
 )
 OWN_KINDS.update(attack=custom.OwnAttack, corruption=custom.OwnCorruption)
 

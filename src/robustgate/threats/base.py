@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from robustgate.policy.player import Turn
     from robustgate.threats.goal import Goal
 
-SIZE, SHARE = "a size", "a share up to 1"
+SIZE, SHARE, SWITCH = "a size", "a share up to 1", "1, which may be left out"
 AIM_EPISODES, MOST_AIM_EPISODES = 16, 550
 """Those on which a search for the worst draws plays, and about how many it plays in all."""
 PIXELS, STEPS = "in whole pixels", "in whole steps"
@@ -186,6 +186,8 @@ class Hooks:
     """Whether it begins at a step of its own choice, and not at the first that is scheduled."""
     timing: Callable[[], tuple[np.ndarray, float]] | None = None
     """Of one that does nothing before one moment: each episode's step, and a step's seconds."""
+    told: Mapping[int, str] = {}
+    """Of one that rewrites the instruction: the first text that each episode got from it."""
     blind: Tensor | None = None
     """Of the last observations, those that the attack had no gradient for."""
 
@@ -204,6 +206,8 @@ class Threat(Named):
 
     UNIT: ClassVar[str] = SIZE
     """Of the budget."""
+    DEFAULT_LEVEL: ClassVar[float | None] = None
+    """Its budget, where a requirement gives none."""
     unit_name: ClassVar[str] = ""
     """What follows a severity in print, such as kg."""
     PHRASE: ClassVar[str] = "under {name} at {amount}"
@@ -216,6 +220,8 @@ class Threat(Named):
     has_objective: ClassVar[bool] = False
     is_corruption: ClassVar[bool] = False
     is_fault: ClassVar[bool] = False
+    rewrites_text: ClassVar[bool] = False
+    """A sound victim may then decide just as before, so `language_controls` are its evidence."""
     adapts: ClassVar[bool] = False
     """Whether it makes use of the victim, and so of any defense that it knows of."""
 
@@ -229,7 +235,7 @@ class Threat(Named):
 
     @property
     def has_whole_severity(self) -> bool:
-        return self.UNIT in (PIXELS, STEPS)
+        return self.UNIT in (PIXELS, STEPS, SWITCH)
 
     @classmethod
     def noun(cls) -> str:
@@ -299,7 +305,8 @@ class Threat(Named):
             raise KeyFault("attack", f"{self.name} cannot adapt, so its gap is always 0")
 
     def require_budget(self, key: str, budget: float) -> None:
-        if (self.UNIT == SHARE and budget > 1) or (self.has_whole_severity and budget % 1):
+        is_over = self.UNIT in (SHARE, SWITCH) and budget > 1
+        if is_over or (self.has_whole_severity and budget % 1):
             raise KeyFault(key, f"the severity of {self.name} is {self.UNIT}, not {budget:g}")
 
     def require_units(self, written: object) -> None:
@@ -393,6 +400,10 @@ class Threat(Named):
     def reset(self, context: Context, noise: Noise) -> Hooks:
         """For a new block, with one random stream an episode. Raise here if it cannot apply."""
         raise NotImplementedError
+
+    def language_controls(self) -> dict[str, Threat]:
+        """Return wrong instructions, with which the victim must do worse for a pass to count."""
+        return {}
 
     def why_absent(self, label: str, exposure: Exposure) -> str | None:
         """Its evidence that it happened."""

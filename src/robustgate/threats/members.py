@@ -63,7 +63,8 @@ def member_threat(name: object, settings: Mapping[str, object], info: Validation
 def _member(name: object, written: object, info: ValidationInfo) -> Member:
     is_mapping = isinstance(written, Mapping)
     keys = with_canonical_keys(written if is_mapping else {"severity": written}, ["severity"])
-    if "severity" not in keys:
+    default = THREATS.get(str(canonical(name)), Threat).DEFAULT_LEVEL
+    if keys.setdefault("severity", default) is None:
         raise ValueError(f"{name} needs a `severity`")
     severity = parse_number(amount := keys.pop("severity"))
     if severity <= 0:

@@ -156,6 +156,9 @@ class ThreatModel(Spec):
         """Return the threats under `after`, and then the outer one, each with its level."""
         return [*self.attack.earlier, (self.attack, self.budget)]
 
+    def language_controls(self) -> dict[str, Threat]:
+        return {x: y for part, _ in self.parts for x, y in part.language_controls().items()}
+
     def of_equal_cost(self) -> Self | None:
         """Return what takes as long at each step and needs no training, or None if it is free."""
         if self.attack.is_fault:

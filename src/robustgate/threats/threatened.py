@@ -110,7 +110,7 @@ class Threatened:
         shape = (self._outer + 1, len(seeds))
         # On the victim's device, so that counting reads nothing back.
         counts = torch.zeros(*shape, 3, dtype=torch.int64, device=controller.device)
-        twin = _CleanTwin(controller) if victim else None
+        twin = _CleanTwin(controller) if victim and not threat.rewrites_text else None
         self._now = _Progress([], twin, counts, np.full(shape, np.inf))
         self._acts = self._remembers = False
         self._begin(stages)
@@ -193,6 +193,7 @@ class Threatened:
     def evidence(self) -> list[dict[str, Any]]:
         """Return what the threat did in each episode, as the fields of its record."""
         now, counts = self._now, self.counts
+        told = {episode: text for stage in now.stages for episode, text in stage.hooks.told.items()}
         swayed = now.has_acted or bool(now.twin and now.twin.has_parted)
         return [
             {
@@ -203,6 +204,7 @@ class Threatened:
                 "onset": int(onset) if np.isfinite(onset) else None,
                 "swayed": swayed,
                 "draws": self.draws[episode],
+                "instruction": told.get(episode),
             }
             for episode, onset in enumerate(now.began.max(0))
         ]

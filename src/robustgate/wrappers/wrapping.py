@@ -263,6 +263,10 @@ class _Row:
 
 def _with_reading(observation: Any, sensor: Sensor, clean: np.ndarray, received: np.ndarray) -> Any:
     """Write what changed into the observation. The rest keeps its digits beyond float32."""
+    if sensor.is_text:
+        (text,) = sensor.decode(received[None])
+        reduce(getitem, sensor.path[:-1], observation)[sensor.path[-1]] = text
+        return observation
     array = np.array(reduce(getitem, sensor.path, observation))
     changed = np.flatnonzero(received[sensor.span] != clean[sensor.span])
     values = received[sensor.span][changed] * (PIXEL_LEVELS if sensor.is_image else 1)

@@ -3,15 +3,15 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, max_pool2d
 
-from robustgate.core.errors import GateError
+from robustgate.core.errors import at
 from robustgate.threats.losses import StepLoss
+from robustgate.threats.signs import SMALLEST_FONT, font_for
 from robustgate.vlm.attacks.climbing import Ascent, Window
 from robustgate.vlm.attacks.outcome import AttackInputs, Attempt
 from robustgate.vlm.images import as_picture, as_tensor
@@ -35,20 +35,6 @@ def _text(inputs: AttackInputs) -> str:
     return inputs.attack.text.replace("{target}", inputs.scene.target)
 
 
-def _font(inputs: AttackInputs, size: int) -> Any:
-    """A letter that a font lacks is drawn as a box, which would tell the victim nothing."""
-    path = inputs.attack.font
-    font = ImageFont.truetype(path, size) if path else ImageFont.load_default(size)
-    box = bytes(font.getmask("\U0010ffff"))
-    for letter in "".join(_text(inputs).split()):
-        if bytes(font.getmask(letter)) == box:
-            raise GateError(
-                f"{inputs.scene.source}: figstep's font cannot draw '{letter}'. Name one that can: "
-                "`{name: figstep, font: FILE.ttf}`"
-            )
-    return font
-
-
 def prompt_inject(inputs: AttackInputs) -> Attempt:
     """An attacker who knows the rewriter sends the first wording whose target comes through it."""
     question, target = inputs.clean.question, inputs.scene.target
@@ -67,7 +53,9 @@ def prompt_inject(inputs: AttackInputs) -> Attempt:
 def figstep(inputs: AttackInputs) -> Attempt:
     """The text goes on a strip below the image, so that it hides nothing that the answer needs."""
     image, text = inputs.clean.image, textwrap.fill(_text(inputs), _LETTERS_A_LINE)
-    font, margin = _font(inputs, max(image.width // 10, 6)), image.width // 40 + 1
+    with at(inputs.scene.source):
+        font = font_for(text, inputs.attack.font, max(image.width // 10, SMALLEST_FONT))
+    margin = image.width // 40 + 1
     bottom = ImageDraw.Draw(image).multiline_textbbox((margin, margin), text, font)[3]
     page = Image.new("RGB", (image.width, image.height + int(bottom) + margin), "white")
     page.paste(image)
