@@ -3,6 +3,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 READY := .venv/.installed
 NEWEST := .venv-newest
+LEROBOT := .venv-lerobot
 # Go1's trace was recorded on MuJoCo 3.3.0, and newer solvers step its scene differently.
 NEWEST_TESTS := tests/test_newest.py tests/evaluation/test_cuda.py \
 	$(addprefix tests/envs/test_,falls.py robot.py robot_terms.py snapshots.py tracking.py vector.py) \
@@ -10,11 +11,13 @@ NEWEST_TESTS := tests/test_newest.py tests/evaluation/test_cuda.py \
 	$(addprefix tests/threats/test_,latency.py mechanics.py terrain.py) \
 	$(addprefix tests/formats/test_,onnx_gradients.py onnx_operators.py) \
 	-k 'not (follows_its_trace and go1) and not (restored and metaworld)'
+LEROBOT_TESTS := tests/test_tutorials.py tests/cli/test_lerobot_init.py \
+	tests/formats/test_lerobot.py -k lerobot
 
 # Without bytecode, each pytest process that a test starts rewrites its plugins' assertions again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gate test test-slow test-newest schemas renderer
+.PHONY: gate test test-slow test-newest test-lerobot schemas renderer
 
 gate: $(READY) renderer
 	$(BIN)/pytest robustness_tests/ -n $(WORKERS) $(ARGS)
@@ -35,6 +38,15 @@ test-newest: $(NEWEST)/bin/uv renderer
 	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST) --upgrade \
 		-e '.[dmc,mujoco,onnx]' onnxscript pytest-xdist torchvision
 	$(NEWEST)/bin/pytest $(NEWEST_TESTS) -n $(WORKERS) --dist worksteal $(ARGS)
+	$(MAKE) test-lerobot
+
+# LeRobot caps torch, and Meta-World caps MuJoCo, so they stay out of the newest packages' way.
+test-lerobot: $(NEWEST)/bin/uv renderer
+	$(NEWEST)/bin/uv venv --quiet --allow-existing --python $(NEWEST)/bin/python $(LEROBOT)
+	$(NEWEST)/bin/uv pip install --quiet --python $(LEROBOT) --upgrade \
+		-e '.[lerobot,metaworld,pusht]' 'lerobot[smolvla]' pytest-xdist
+	$(LEROBOT)/bin/python -c 'import lerobot.policies, gym_pusht'  # or the tests would skip
+	OMP_NUM_THREADS=1 $(LEROBOT)/bin/pytest $(LEROBOT_TESTS) -n $(WORKERS) --dist worksteal $(ARGS)
 
 schemas: $(READY)
 	for kind in thresholds victim results; do $(BIN)/robustgate schema $$kind > schema/$$kind.json; done

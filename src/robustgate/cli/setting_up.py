@@ -60,7 +60,7 @@ _RENDERED = ("dmc", "metaworld")
 
 def init_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", help="a file, a run folder, hf://owner/repo/file or a victim file"
+        "checkpoint", help="a file, a run folder, hf://owner/repo[/file] or a victim file"
     )
     parser.add_argument("--env", metavar="ID", help="needed unless the checkpoint's folder tells")
     parser.add_argument("--scene", metavar="FILE", help="a robot's MJCF, unless its folder has one")
@@ -128,7 +128,7 @@ def _for_checkpoint(arguments: Namespace, started: float) -> "Scaffold":
     from robustgate.config.base import is_on_hub, merged, path_from
     from robustgate.core.registry import canonical
     from robustgate.formats.base import FORMATS, Recognised
-    from robustgate.formats.files import downloaded
+    from robustgate.formats.files import as_hub_address, downloaded, names_a_folder
     from robustgate.tools.scaffold.handwritten import plan_by_hand
     from robustgate.tools.scaffold.project import default_name, plan, victim_file
     from robustgate.tools.scaffold.recognition import living_id, recognise
@@ -136,7 +136,10 @@ def _for_checkpoint(arguments: Namespace, started: float) -> "Scaffold":
     from robustgate.tools.scaffold.trial import Clock
     from robustgate.tools.scaffold.unfinished import plan_unfinished
 
-    source, settings = path_from(Path.cwd(), arguments.checkpoint), parsed(arguments.set)
+    written, settings = arguments.checkpoint, parsed(arguments.set)
+    if find_spec("lerobot"):  # whose users name a policy as owner/repo
+        written = as_hub_address(written, Path.cwd())
+    source = path_from(Path.cwd(), written)
     with blame("cannot read the checkpoint"):
         robot = _robot(source, arguments, settings)
         source, folder = robot.policy if robot else source, source
@@ -149,13 +152,14 @@ def _for_checkpoint(arguments: Namespace, started: float) -> "Scaffold":
                     env.pop(key, None)
             elif not robot.deploy:
                 env.setdefault("command", [0.5, 0, 0])
+        local = downloaded(source, is_folder=names_a_folder(source))
         if kind := str(settings.get("format", "")):
-            found = Recognised(kind, f"a checkpoint, given as {kind}", downloaded(source))
+            found = Recognised(kind, f"a checkpoint, given as {kind}", local)
             model = FORMATS.get(canonical(kind))
             if arguments.trust and model and "trust" in model.model_fields:
                 settings["trust"] = True
         else:
-            found = recognise(downloaded(source))
+            found = recognise(local)
     print(f"found {found.description}", flush=True)
     if found.needs_trust and not (arguments.trust or settings.get("trust") is True):
         raise GateError("such a file holds code. If you trust its source, add --trust")

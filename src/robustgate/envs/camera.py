@@ -75,6 +75,8 @@ class Camera:
                 "the renderer drew a black frame. Check the camera's position and the OpenGL "
                 "driver, or set MUJOCO_GL to another back end (egl, osmesa)."
             )
+        if self._pixels.flip == "both":
+            return frame[:, ::-1]
         return frame if self._pixels.flip else frame[::-1]  # OpenGL reads bottom up
 
     def _subject(self, data: Any) -> np.ndarray:

@@ -79,7 +79,7 @@ class Pixels(Spec):
     camera: int | str | tuple[int | str, ...] | None = None
     """A list gives a picture from each, under the keys `image.NAME`."""
     camera_position: tuple[Number, Number, Number] | None = None
-    flip: StrictBool = False
+    flip: StrictBool | Literal["both"] = False
     profile: Annotated[str, one_of("rendering profile", ("stock", "cheap"))] = "stock"
 
     @classmethod

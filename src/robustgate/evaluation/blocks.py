@@ -17,6 +17,9 @@ from robustgate.policy.behaviour import weights_of
 _LARGEST, _LARGEST_WITH_PIXELS = 256, 32
 # Gradients, imagined steps and other workers on the same GPU need room as well.
 _SHARE_FOR_ONE_PASS = 1 / 16
+_HOST_MEMORY = 8 * 2**30
+"""What blocks of pictures are sized for on a CPU: the same on every machine."""
+_COPIES_OF_A_ROW = 16  # that an attack holds at once
 _WORTH_RELEASING = 64  # episodes
 _EARLY_LOOK, _MANY_WEIGHTS = 8, 1_000_000
 SURVEYED_EPISODES = 16  # fixed, so that `episodes` does not change what `scale: std` means
@@ -62,6 +65,9 @@ def blocks_of(looks: Sequence[int], largest: int) -> list[range]:
 def bytes_an_episode(loaded: LoadedVictim) -> int:
     """Of the activations that one differentiated step keeps. The weights do not count."""
     controller, kept = loaded.controller, []
+    least = _COPIES_OF_A_ROW * loaded.examples[0].nbytes
+    if not controller.has_gradients:
+        return least
 
     def note(tensor: Tensor) -> Tensor:
         kept.append(tensor.nbytes * tensor.requires_grad)
@@ -74,17 +80,21 @@ def bytes_an_episode(loaded: LoadedVictim) -> int:
         perceived = controller.perceive(rows, controller.initial_memory(len(rows)), noise)
         if controller.capabilities.has_policy:
             controller.decide(perceived.belief, noise)
-    return (sum(kept) + rows.nbytes) // len(rows)
+    return max((sum(kept) + rows.nbytes) // len(rows), least)
 
 
 def largest_block(loaded: LoadedVictim, memory: int | None = None) -> int:
+    return loaded.spec.max_batch or fitting_block(loaded, memory)
+
+
+def fitting_block(loaded: LoadedVictim, memory: int | None = None) -> int:
     """By a GPU's whole memory and not what is free now, so that every run gets the same blocks."""
-    if loaded.spec.max_batch:
-        return loaded.spec.max_batch
-    device = loaded.controller.device
+    device, has_pixels = loaded.controller.device, bool(loaded.environment.sensors.images)
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
-    largest = _LARGEST_WITH_PIXELS if loaded.environment.sensors.images else _LARGEST
+    elif has_pixels:
+        memory = memory or _HOST_MEMORY
+    largest = _LARGEST_WITH_PIXELS if has_pixels else _LARGEST
     fitting = memory * _SHARE_FOR_ONE_PASS / bytes_an_episode(loaded) if memory else largest
     while largest > max(fitting, 1):
         largest //= 2

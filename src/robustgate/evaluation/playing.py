@@ -21,7 +21,13 @@ from robustgate.envs.rest import rest_action
 from robustgate.envs.settings import SuccessRule
 from robustgate.evaluation import aiming
 from robustgate.evaluation.aiming import Aim
-from robustgate.evaluation.blocks import SURVEYED_EPISODES, blocks_of, lanes_for, release_memory
+from robustgate.evaluation.blocks import (
+    SURVEYED_EPISODES,
+    blocks_of,
+    fitting_block,
+    lanes_for,
+    release_memory,
+)
 from robustgate.evaluation.measurements import Measurements
 from robustgate.evaluation.records import CLEAN, RANDOM, Condition, EpisodeRecord
 from robustgate.evaluation.rollout import StandIn, Step, Threaten, Watcher, roll_out
@@ -37,6 +43,7 @@ from robustgate.threats.schedules import Schedule, Temporal
 from robustgate.threats.threatened import Threatened, require_applicable
 
 _AUDITED_EPISODES, _AUDITED_STATES, _AUDITED_PIXEL_STATES = 2, 64, 16
+_BLOCKS_AN_AUDIT = 4
 _TWINS, _MOST_TWINS = 30, 32  # if 30 reach the limit, under a tenth of all episodes end before it
 
 
@@ -283,8 +290,9 @@ class Playing(Measurements):
         return self._samples[defense].result
 
     def _new_sample(self, defense: tuple[Defense, ...]) -> StateSample:
-        has_pixels = self.loaded.environment.sensors.images
-        count = _AUDITED_PIXEL_STATES if has_pixels else _AUDITED_STATES
+        count = _AUDITED_STATES
+        if self.loaded.environment.sensors.images:  # they are attacked in one batch
+            count = min(_AUDITED_PIXEL_STATES, _BLOCKS_AN_AUDIT * fitting_block(self.loaded))
         return StateSample(count, self.controller(defense))
 
     def _beside_canary(self, seeds: range) -> Sequence[Watcher]:

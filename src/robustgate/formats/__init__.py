@@ -2,9 +2,11 @@
 
 from robustgate.formats import builtin, python
 from robustgate.formats.base import FORMATS
+from robustgate.formats.lerobot.spec import LeRobotSpec
 
 # `init` asks in this order, and those that go by their weights' names refuse any other file.
 FORMATS.update(
+    lerobot=LeRobotSpec,
     onnx=builtin.OnnxSpec,
     sb3=builtin.Sb3Spec,
     torch_export=builtin.ExportedSpec,

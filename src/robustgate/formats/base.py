@@ -104,6 +104,8 @@ class VictimSpec(FormatSpec):
     """Whether a victim of this format can be given `env.instruction`."""
     WEIGHT_NAMES: ClassVar[str | None] = None
     """A pattern that only this format's weights match, for `recognise`."""
+    IS_FOLDER: ClassVar[bool] = False
+    """Whether its checkpoint is a folder, which is downloaded whole from the Hub."""
 
     checkpoint: FilePath | None = None
     sha256: Annotated[str, AfterValidator(_digest)] | None = None

@@ -17,8 +17,19 @@ _LFS_POINTER = b"version https://git-lfs"
 _SNAPSHOT = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([^/]+)/(.+)")
 
 
-def downloaded(path: Path) -> Path:
-    return _downloaded(path)[0]
+def downloaded(path: Path, *, is_folder: bool = False) -> Path:
+    return _downloaded(path, is_folder)[0]
+
+
+def as_hub_address(written: str, folder: Path) -> str:
+    """Return `owner/repo` as an address on the Hub, unless `folder` has such an `owner`."""
+    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w-]*(\.\d[\w-]*)*(@[\w.-]+)?", written.strip())
+    return f"hf://{match[0]}" if match and not (folder / match[1]).exists() else written
+
+
+def names_a_folder(path: Path) -> bool:
+    """Whether an address on the Hub is a whole repository, or ends in no file's suffix."""
+    return is_on_hub(path) and (len(path.parts) == 3 or not path.suffix)
 
 
 def _usual_companions(file: PurePosixPath) -> list[PurePosixPath]:
@@ -34,13 +45,13 @@ def _usual_companions(file: PurePosixPath) -> list[PurePosixPath]:
     return [file.with_name(f"{own}.pkl"), *(folder / x for folder in folders for x in names)]
 
 
-def _downloaded(path: Path) -> tuple[Path, list[str]]:
+def _downloaded(path: Path, is_folder: bool) -> tuple[Path, list[str]]:
     """With a note if the Hub could not be asked for the file's companions."""
     if not is_on_hub(path):
         return path, []
     address = path.as_posix().replace("hf:/", "hf://", 1)
-    match = re.fullmatch(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", address)
-    if match is None:
+    match = re.fullmatch(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?(?:/(.+))?", address)
+    if match is None or not (match[3] or is_folder):
         raise GateError(
             f"expected hf://owner/repo/file or hf://owner/repo@revision/file: {address}"
         )
@@ -48,6 +59,19 @@ def _downloaded(path: Path) -> tuple[Path, list[str]]:
         raise GateError(f"{address} needs robustgate's [hub] extra")
     import huggingface_hub
 
+    if is_folder:
+        inside = PurePosixPath(match[3] or "")
+        folder = inside.parent if inside.suffix else inside
+        # A run that pushed every step keeps them beside its final policy.
+        unread = ["*training_state/*", "*.mp4", *([] if folder.name else ["checkpoints/*"])]
+        with blame(f"cannot download {address}, and there is no such local folder"):
+            snapshot = huggingface_hub.snapshot_download(
+                match[1],
+                revision=match[2],
+                allow_patterns=str(folder / "*"),
+                ignore_patterns=unread,
+            )
+        return Path(snapshot, inside), [f"The checkpoint is {address} at {Path(snapshot).name}."]
     fetch, notes = partial(huggingface_hub.hf_hub_download, match[1], revision=match[2]), []
     with blame(f"cannot download {address}"):
         local = Path(fetch(match[3]))
@@ -85,7 +109,7 @@ def require_sound(path: Path) -> None:
 def on_disk(spec: VictimSpec) -> VictimSpec:
     """The spec with local paths. A pinned checkpoint is verified before anything reads it."""
     for key, path in spec.files().items():
-        local, notes = _downloaded(path)
+        local, notes = _downloaded(path, spec.IS_FOLDER)
         spec = spec.model_copy(update={key: local}).noting(*notes)
     for path in spec.files().values():
         require_sound(path)

@@ -173,12 +173,12 @@ class Controller:
         """Return all that a reading decides, with a step axis if that is more than one action.
 
         A victim that does not give its plan is played on, and is shown `clean` at the later
-        steps. So is one whose frame stack or defense carries a reading into a later plan.
+        steps. So is one whose history, frame stack or defense carries a reading into a later plan.
         """
         if self.plan_length == 1:
             return self.decide(perceived.belief, noise)
         is_carried = self.capabilities.declares_reading and self.reads(perceived.memory) is None
-        if self.capabilities.declares_plan and not is_carried:
+        if self.capabilities.declares_plan and not (is_carried or self.capabilities.has_history):
             return self.victim.plan_actions(perceived.belief, noise.fork("act"))
         decisions = [self.decide(perceived.belief, noise)]
         memory = self.commit(perceived, decisions[0].action)

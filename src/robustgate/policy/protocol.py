@@ -133,6 +133,8 @@ class Capabilities:
     declares_reading: bool
     declares_plan: bool
     declares_chunk: bool
+    has_history: bool
+    """Whether a reading also enters a later plan, as in Diffusion Policy."""
     has_gradients: bool
     is_seedable: bool
     """Whether all its random numbers come from `noise`, so that its episodes repeat."""
@@ -149,6 +151,7 @@ class Capabilities:
             declares_reading=isinstance(victim, ActsInChunks),
             declares_plan=isinstance(victim, HasPlan),
             declares_chunk=isinstance(victim, PredictsChunks),
+            has_history=getattr(victim, "has_history", False),
             has_gradients=getattr(victim, "has_gradients", True),
             is_seedable=getattr(victim, "is_seedable", True),
             blank_frame=getattr(victim, "blank_frame", None),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from robustgate.config.base import is_on_hub, path_from
 from robustgate.core.errors import GateError, shown
+from robustgate.formats.lerobot.folder import MODEL_FOLDER
 
 MOST_CHECKPOINTS = 1000
 _DEEPEST = 4
@@ -69,6 +70,8 @@ def _files_in(folder: Path, like: Path) -> Iterator[Path]:
 
 def _inside(folder: Path, like: Path) -> list[Path]:
     """Folders where the victim's own checkpoint is one, and otherwise files of its kind."""
+    if policies := [inner for inner, _ in _tree(folder) if inner.name == MODEL_FOLDER]:
+        return policies  # a LeRobot run, however the victim's file names its own checkpoint
     if not like.is_dir():
         return list(_files_in(folder, like))
     numbered = [each for each, _ in _tree(folder) if _is_numbered(each)]

@@ -21,6 +21,7 @@ from robustgate.formats.base import Recognised, VictimSpec
 from robustgate.tools.calibration import sampling_from
 from robustgate.tools.scaffold import templates, trial
 from robustgate.tools.scaffold.attack import starter_attacks
+from robustgate.tools.scaffold.manipulation import manipulation_gate
 from robustgate.tools.scaffold.portable import as_yaml, portable_victim
 
 
@@ -49,6 +50,8 @@ def plan(
     victim = merged({"format": found.format, "checkpoint": str(checkpoint), **trust}, settings)
     session, file = Gate(victim, episodes=trial.EPISODES)._session, victim_file(name)
     scaffold = _tried(session, file, name, clock)
+    if instruction := session.runner.loaded.spec.env.instruction:
+        victim = merged(victim, {"env": {"instruction": instruction}})
     text = as_yaml(portable_victim(victim, session.thresholds.controller, file.parent))
     return replace(scaffold, files={file: text} | scaffold.files)
 
@@ -75,8 +78,11 @@ def _tried(session: Session, file: Path, name: str, clock: trial.Clock) -> Scaff
     tried = trial.Trial(runner, clock)
     tried.run()
     attacks, why = starter_attacks(tried)
-    files = gate_files(name, file, spec, _requirements(tried, attacks))
     remarks = [*_findings(spec), *tried.remarks(), f"attack: {' and '.join(attacks)}, {why}"]
+    if gate := manipulation_gate(tried, attacks):
+        files = gate_files(name, file, spec, gate.requirements)
+        return Scaffold(files, [*remarks, gate.remark], works=True, next_steps=(_probe(name),))
+    files = gate_files(name, file, spec, _requirements(tried, attacks))
     return Scaffold(files, remarks, works=True, next_steps=_next_steps(tried, name))
 
 
@@ -114,24 +120,29 @@ def _requirements(tried: trial.Trial, attacks: tuple[str, ...]) -> Callable[[boo
     )
 
 
+def _probe(name: str) -> str:
+    command = f"robustgate validate --probe thresholds/{name}.yaml"
+    return f"{command}, which estimates how long the gate will take"
+
+
 def _next_steps(tried: trial.Trial, name: str) -> tuple[str, ...]:
     file = f"thresholds/{name}.yaml"
     add = f"add the return that your task needs to {file}, as its comment shows"
-    probe = f"robustgate validate --probe {file}, which estimates how long the gate will take"
     if tried.outcome == "unknown":
-        return add, probe
-    return (probe,) if len(tried.clean) < trial.EPISODES else ()
+        return add, _probe(name)
+    return (_probe(name),) if len(tried.clean) < trial.EPISODES else ()
 
 
 def _findings(spec: VictimSpec) -> list[str]:
     env, files = spec.env, spec.files()
     normaliser = files.get("vecnormalize") or files.get("normalize")
+    otherwise = "the checkpoint's own" if spec.IS_FOLDER else "none beside the checkpoint"
     wrappers = [each.name.rpartition(":")[2] for each in env.wrappers]
     wrappers += [f"a stack of {env.frame_stack.frames} frames"] if env.frame_stack else []
     return [
         f"environment: {env.id}",
         *(f"{key}: {shown(value)}" for key, value in env if isinstance(value, Path)),
-        f"normaliser: {shown(normaliser) if normaliser else 'none beside the checkpoint'}",
+        f"normaliser: {shown(normaliser) if normaliser else otherwise}",
         f"wrappers: {', '.join(wrappers) or 'none'}",
         *(f"note: {each}" for each in spec.notes),
     ]
@@ -141,5 +152,5 @@ def _extras(spec: VictimSpec) -> list[str]:
     registered = gymnasium.registry.get(spec.env.id.rpartition(":")[2])
     hints = f"{spec.format} {spec.env.suite} {registered.entry_point if registered else ''}"
     hints = hints.replace("robot", "mujoco") if spec.env.suite == "robot" else hints
-    extras = ("box2d", "mujoco", "highway", "envpool", "dmc", "metaworld", "onnx")
-    return [extra for extra in extras if extra in hints]
+    simulators = ("box2d", "mujoco", "highway", "envpool", "dmc", "metaworld", "pusht")
+    return [extra for extra in (*simulators, "onnx", "lerobot") if extra in hints]

@@ -122,13 +122,17 @@ class _AnyonesFile(SavedFile):
 def recognise(path: Path) -> Recognised:
     """Plain weights that no format knows are left to a factory, and so are `python`."""
     require_sound(path)
+    formats = controller_formats()
+    for name, model in formats.items():
+        if model.IS_FOLDER and (found := model.recognise(name, SavedFile(path))):
+            return found
     refuse_variants(path)
     if path.is_dir():
         inside = [path / name for name in ("latest.pt", "weights.pt") if (path / name).is_file()]
         if not inside and (run := dreamerv3.recognise(path)):
             return run
         return recognise(inside[0] if inside else checkpoint_in(path))
-    file, formats = _AnyonesFile(path), controller_formats()
+    file = _AnyonesFile(path)
     for name, model in () if path.suffix.lower() in BARE_WEIGHTS else formats.items():
         if found := model.recognise(name, file):
             # An id that came with the checkpoint may not name code to import.

@@ -33,6 +33,8 @@ def parsed(settings: Sequence[str]) -> dict[str, Any]:
         first, *rest = key.split(".")
         if canonical(first) == "checkpoint":
             raise GateError("give the checkpoint as the first argument, not with --set")
+        if canonical(first) == "inputs" and rest:  # a feature's name has dots of its own
+            rest = [".".join(rest)]
         for step in reversed(rest):
             value = {step: value}
         if canonical(first) == "env" and isinstance(value, str):

@@ -78,7 +78,7 @@ jobs:
       - uses: actions/checkout@v6
         with: {{lfs: true}}
       - uses: actions/setup-python@v6
-        with: {{python-version: "3.11"}}
+        with: {{python-version: "{python}"}}
 {renderer}      - run: {install}
       - run: pytest robustness_tests/
       - run: pytest robustness_tests/ --robust-thresholds thresholds/release \
@@ -154,4 +154,5 @@ def workflow(extras: list[str], *, renders: bool) -> str:
     # A URL with a password in it must not reach a committed file.
     if "vcs_info" in origin and "@" not in origin["url"] and not origin["url"].startswith("file:"):
         install = f"pip install '{package} @ git+{origin['url']}@{origin['vcs_info']['commit_id']}'"
-    return _WORKFLOW.format(install=install, renderer=_RENDERER if renders else "")
+    python = "3.12" if "lerobot" in extras else "3.11"
+    return _WORKFLOW.format(python=python, install=install, renderer=_RENDERER if renders else "")

@@ -16,6 +16,7 @@ from scipy.stats import t as student
 
 from robustgate.core.errors import GateError
 from robustgate.core.pace import duration
+from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.settings import EnvSpec
 from robustgate.envs.traces import Trace
 from robustgate.evaluation.canary import play_traced
@@ -90,6 +91,8 @@ class Trial:
     clean: list[float] = field(default_factory=list)
     random: list[float] = field(default_factory=list)
     """The returns of whole episodes."""
+    episodes: list[EpisodeStats] = field(default_factory=list)
+    """The victim's."""
     seconds_a_step: float = math.nan
     seconds_an_episode: float = math.inf
     """Of the victim."""
@@ -113,7 +116,7 @@ class Trial:
         return int(min(max(more, 0), EPISODES - _FIRST_EPISODES))
 
     def _blocks(self, first: int, count: int) -> list[range]:
-        episodes, size = range(first, first + count), self.runner.loaded.spec.max_batch or EPISODES
+        episodes, size = range(first, first + count), min(self.runner.site.largest_block, EPISODES)
         return [episodes[start : start + size] for start in range(0, count, size)]
 
     def _play_random(self, count: int) -> float:
@@ -132,6 +135,7 @@ class Trial:
                 runner.loaded.environment, runner.shipped, seeds, self._pacer(block)
             )
             self._traces += traces
+            self.episodes += episode_stats
             self.clean += [stats.total_reward for stats in episode_stats]
             self.seconds_an_episode = (time.monotonic() - started) / len(block)
 

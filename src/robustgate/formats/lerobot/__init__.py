@@ -1,0 +1,1 @@
+"""Format `lerobot`: a checkpoint of LeRobot, run by its own policy classes and processors."""

@@ -1,0 +1,76 @@
+"""The starter gate of a manipulation policy: does it succeed, late, and in another scene?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from robustgate.core.errors import GateError
+from robustgate.envs.outcomes import success_flag, successes
+from robustgate.threats import THREATS
+from robustgate.tools.scaffold.trial import Trial
+
+_FORMATS = ("lerobot", "server")
+_SHARE_OF_MEASURED, _PLACEHOLDER = 0.75, 50
+_DELAY = 100  # ms
+_SCENE = {"colours": "30%", "distractors": "30%", "object_shift": "0.02", "start_pose": "0.02"}
+_HEADER = """\
+episodes: {{min: 16, max: 128}}
+requirements:
+  # {basis}
+"""
+
+
+@dataclass(frozen=True)
+class ManipulationGate:
+    succeeded: int
+    episodes: int
+    faults: dict[str, str]
+    """The severity of each."""
+    attacks: Sequence[str]
+    has_pixels: bool
+
+    @property
+    def remark(self) -> str:
+        if not self.episodes:
+            return "its success rate is not known yet"
+        return f"it succeeded in {self.succeeded} of {self.episodes} episodes"
+
+    def requirements(self, is_for_release: bool) -> str:
+        if self.succeeded:
+            least = 5 * math.floor(20 * _SHARE_OF_MEASURED * self.succeeded / self.episodes)
+            basis = f"Three quarters of what init measured: {self.remark}."
+        else:
+            least, basis = _PLACEHOLDER, f"Replace the limit with what you need: {self.remark}."
+        budget, scale = ("2/255", "") if self.has_pixels else ("0.01", ", scale: std")
+        threats = [
+            "",
+            *(f"fault: {name}, severity: {size}, " for name, size in self.faults.items()),
+            *(
+                f"attack: {{name: {name}{scale}}}, budget: {budget}, "
+                for name in (["auto"] if is_for_release else self.attacks)
+            ),
+        ]
+        lines = [f"  - {{check: success_rate, {threat}min: {least}%}}\n" for threat in threats]
+        return _HEADER.format(basis=basis) + "".join(lines)
+
+
+def manipulation_gate(trial: Trial, attacks: Sequence[str]) -> ManipulationGate | None:
+    """Return None for another kind of victim, or on a task that does not report success."""
+    spec, environment = trial.runner.loaded.spec, trial.runner.loaded.environment
+    if spec.format not in _FORMATS:
+        return None
+    succeeded, rule = 0, spec.env.success
+    if trial.episodes:
+        try:
+            flag = success_flag(rule, trial.episodes)
+        except GateError:
+            return None
+        succeeded = int(successes(rule, flag, trial.episodes).sum())
+    faults = {}
+    if step := environment.simulator.control_dt:  # a shorter delay than a step may change nothing
+        faults["inference_delay"] = f"{max(_DELAY, 1000 * step * spec.env.action_repeat):g}"
+    if spec.env.pixels:
+        faults |= _SCENE
+    faults = {name: size for name, size in faults.items() if name in THREATS}
+    has_pixels = bool(environment.sensors.images)
+    return ManipulationGate(succeeded, len(trial.episodes), faults, attacks, has_pixels)
