@@ -13,6 +13,7 @@ from robustgate.config.sampling import Sampling
 from robustgate.envs.settings import EnvSpec
 from robustgate.envs.simulator import Simulator
 from robustgate.evaluation.records import EpisodeRecord
+from robustgate.policy.protocol import Capabilities
 from tests.toys import Valued
 
 ENV = EnvSpec(id="simulated", success={"min_return": 200})
@@ -27,6 +28,7 @@ class SimulatedRunner:
         self.shipped = SimpleNamespace(
             victim=Valued(), filters=(), has_gradients=True, is_discrete=False, plan_length=1
         )
+        self.shipped.capabilities = Capabilities.of(self.shipped.victim)
         self.loaded = SimpleNamespace(environment=SimpleNamespace(spec=ENV, simulator=Simulator()))
         self._draw, self._random, self._records = draw, np.random.default_rng(seed), {}
 

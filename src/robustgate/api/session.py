@@ -38,6 +38,7 @@ from robustgate.formats.base import ChatSpec, VictimSpec
 from robustgate.formats.load import LoadedVictim, completed_victim, load_completed, load_controller
 from robustgate.formats.reading import read_victim
 from robustgate.policy.behaviour import behaviour_of
+from robustgate.policy.controller import Controller
 from robustgate.report.failures import for_others
 from robustgate.report.reading import read_run
 from robustgate.report.result import Result, blank_result, plain, portable
@@ -211,6 +212,7 @@ class Session:
         requirement, started = case.requirement, time.perf_counter()
         result, origins = blank_result(self.thresholds.name, case), self._store.origins
         origins.clear()
+        calls_before = Controller.calls
         for session in (self, *self._overridden.values()):
             session._failed.clear()
         setup = _Setup(self, case, lent)
@@ -231,6 +233,10 @@ class Session:
         cache = {"blocks": len(origins), "reused": sum(origins.values()), **setup.cache_advice()}
         failures = self._failure_rows() if with_failures else []
         counted = {"failures": len(failures)} if failures else {}
+        if calls := Controller.calls - calls_before:
+            counted["calls"] = calls
+            remote = ", besides those from the cluster" if self._cluster else ""
+            notes = (*notes, f"this check made {calls:,} calls to the victim{remote}.")
         return replace(
             result,
             **plain(vars(finding.interval) if finding.interval else {}),
@@ -299,7 +305,9 @@ class _Setup:
     def cache_advice(self) -> dict[str, str]:
         """What would have to be declared for a later run to reuse these measurements."""
         runner = self._judged
-        part = runner and undeclared(runner.loaded, runner.fingerprint)
+        if runner is None or not runner.shipped.capabilities.is_seedable:
+            return {}
+        part = undeclared(runner.loaded, runner.fingerprint)
         return {"undeclared": part} if part else {}
 
     def judge(self, requirement: ClosedLoop) -> Judged:
@@ -336,6 +344,8 @@ class _Setup:
         if (runner := self._judged) is None:
             return self._remarks, {}
         if verdict != Verdict.FAIL:  # a failure stands, and may show where the victim changed
+            if runner.shipped.capabilities.is_remote:  # a control takes any error for a failure
+                runner.shipped.victim.require_reachable()
             self._session._require_as_loaded()
         if self._session._is_stock_test:
             self._session._require_task_as_at_first(runner)

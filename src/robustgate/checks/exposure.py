@@ -114,7 +114,8 @@ def idle_threat(records: Records, runner: Runner) -> Obstacle | None:
         return None
     rows, clean = records[condition], Condition(defense=condition.defense)
     returns = [[row.total_reward for row in records.get(x, rows)] for x in (condition, clean)]
-    if returns[0] != returns[1] and not threat.attack.earlier:
+    is_seedable = runner.shipped.capabilities.is_seedable  # or the returns differ by chance
+    if returns[0] != returns[1] and is_seedable and not threat.attack.earlier:
         return None
     tried = [index for index, row in enumerate(rows) if row.changed_steps][:_TRIED_EPISODES]
 

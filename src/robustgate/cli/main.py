@@ -12,7 +12,7 @@ from robustgate.core.secrets import hidden
 
 _COMMANDS = {
     "init": (setting_up.run_init, setting_up.init_arguments),
-    "doctor": (setting_up.run_doctor, None),
+    "doctor": (setting_up.run_doctor, setting_up.doctor_arguments),
     "validate": (describing.run_validate, describing.validate_arguments),
     "list": (describing.run_list, None),
     "schema": (describing.run_schema, describing.schema_arguments),

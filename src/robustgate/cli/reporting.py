@@ -70,6 +70,12 @@ def run_replay(arguments: Namespace) -> int:
     print(f"{label}, episode seed {episode['seed']}: return {again.attacked.total:.6g}")
     print(f"clean: {again.clean.total:.6g}\nwrote {path}")
     if not math.isclose(again.attacked.total, episode["return"], rel_tol=1e-6, abs_tol=1e-9):
+        if not runner.shipped.capabilities.is_seedable:
+            print(
+                f"note: the run recorded a return of {episode['return']:.6g}. The victim cannot be "
+                "seeded, so this is another episode from the same start."
+            )
+            return 0
         raise GateError(
             f"the run recorded a return of {episode['return']:.6g}, so this is another episode. "
             "The code, libraries or machine differ, or the environment ignores its seed."

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -13,8 +14,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from robustgate.config.base import variable_name
 from robustgate.core.errors import GateError, blame
 from robustgate.core.output import write_whole
+from robustgate.formats.server.settings import checked_address, is_address, require_server_extra
 
 if TYPE_CHECKING:
     from robustgate.tools.scaffold.project import Scaffold
@@ -60,7 +63,8 @@ _RENDERED = ("dmc", "metaworld")
 
 def init_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", help="a file, a run folder, hf://owner/repo[/file] or a victim file"
+        "checkpoint",
+        help="a file, a run folder, hf://owner/repo[/file], ws://host:port or a victim file",
     )
     parser.add_argument("--env", metavar="ID", help="needed unless the checkpoint's folder tells")
     parser.add_argument("--scene", metavar="FILE", help="a robot's MJCF, unless its folder has one")
@@ -75,9 +79,9 @@ def init_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def _asked_for_env() -> str:
+def _asked_for_env(source: str = "checkpoint") -> str:
     if not sys.stdin.isatty():
-        raise GateError("the checkpoint does not say which environment it is for: add --env ID")
+        raise GateError(f"the {source} does not say which environment it is for: add --env ID")
     return input("Environment id, such as CartPole-v1 or dmc/walker-walk: ").strip()
 
 
@@ -86,10 +90,11 @@ def run_init(arguments: Namespace) -> int:
     started = time.monotonic()
     from robustgate.tools.scaffold.settings import with_options
 
-    if scaffold := _for_victim_file(arguments, started):
+    is_served = is_address(arguments.checkpoint)
+    if not is_served and (scaffold := _for_victim_file(arguments, started)):
         return _write(scaffold)
     try:
-        return _write(_for_checkpoint(arguments, started))
+        return _write((_for_server if is_served else _for_checkpoint)(arguments, started))
     except GateError as error:
         raise GateError(with_options(str(error))) from error
 
@@ -122,6 +127,38 @@ def _require_free(name: str, *paths: Path) -> None:
     for path in paths:
         if path.exists():
             raise GateError(f"{path} exists. To add another victim, give it a --name.")
+
+
+def _protocol_at(address: str, api_key_env: object) -> str:
+    require_server_extra()
+    from robustgate.formats.server.wire import protocol_at
+
+    try:
+        variable = variable_name(str(api_key_env)) if api_key_env else None
+        return protocol_at(checked_address(address), variable)
+    except ValueError as error:
+        raise GateError(str(error)) from None
+
+
+def _for_server(arguments: Namespace, started: float) -> "Scaffold":
+    from robustgate.config.base import merged
+    from robustgate.formats.base import Recognised
+    from robustgate.tools.scaffold.project import default_name, plan, victim_file
+    from robustgate.tools.scaffold.settings import parsed
+    from robustgate.tools.scaffold.trial import Clock
+
+    if arguments.scene or arguments.trust:
+        raise GateError("--scene and --trust are for a checkpoint, and this is a server's address")
+    url, settings = arguments.checkpoint, parsed(arguments.set)
+    protocol = settings.get("protocol") or _protocol_at(url, settings.get("api_key_env"))
+    found = Recognised("server", f"a policy server that speaks {protocol}", Path())
+    print(f"found {found.description}", flush=True)
+    env = settings.get("env")
+    env_id = arguments.env or (isinstance(env, dict) and env.get("id")) or _asked_for_env("server")
+    name = arguments.name or default_name(found, env_id)
+    _require_free(name, victim_file(name), Path("thresholds", f"{name}.yaml"))
+    settings = merged({"protocol": protocol, "url": url} | settings, {"env": {"id": env_id}})
+    return plan(found, None, settings, name, Clock(started, partial(print, flush=True)))
 
 
 def _for_checkpoint(arguments: Namespace, started: float) -> "Scaffold":
@@ -262,8 +299,19 @@ def _versions_fit() -> bool:
     return sound
 
 
+def doctor_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("address", nargs="?", help="a policy server to try instead: ws://host:port")
+    parser.add_argument("--api-key-env", metavar="NAME", help="the variable that holds its key")
+
+
 def run_doctor(arguments: Namespace) -> int:
     """Check the renderer, simulators, device and versions, and give the cure for each fault."""
+    if arguments.address or arguments.api_key_env:
+        protocol = _protocol_at(arguments.address or "", arguments.api_key_env)
+        print(f"ok       server: it speaks {protocol}")
+        key = f" --set api_key_env={arguments.api_key_env}" if arguments.api_key_env else ""
+        print(f"next: robustgate init {shlex.quote(arguments.address)} --env ID{key}")
+        return 0
     checks = [_versions_fit(), _try("device", "Reinstall torch for this machine.", _DEVICE)]
     pixel_task = None
     for extra, (module, task) in _SIMULATORS.items():

@@ -129,6 +129,15 @@ def one_of(kind: str, names: Iterable[str]) -> BeforeValidator:
     return BeforeValidator(validate, Literal[tuple(names)])
 
 
+def variable_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", text):
+        raise ValueError("expected the name of an environment variable, in capitals, not a key")
+    return text
+
+
+VariableName = Annotated[str, AfterValidator(variable_name)]
+
+
 def is_import_path(name: str) -> bool:
     return ":" in name
 

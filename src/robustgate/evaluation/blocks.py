@@ -84,7 +84,9 @@ def bytes_an_episode(loaded: LoadedVictim) -> int:
 
 
 def largest_block(loaded: LoadedVictim, memory: int | None = None) -> int:
-    return loaded.spec.max_batch or fitting_block(loaded, memory)
+    controller, largest = loaded.controller, loaded.spec.max_batch or fitting_block(loaded, memory)
+    is_remote = controller.capabilities.is_remote
+    return min(largest, controller.victim.max_batch) if is_remote else largest
 
 
 def fitting_block(loaded: LoadedVictim, memory: int | None = None) -> int:

@@ -12,6 +12,7 @@ from typing import Any, Protocol, Self
 from robustgate.config.defense import Defense
 from robustgate.config.sampling import Sampling
 from robustgate.core.devices import describe
+from robustgate.core.errors import GateError
 from robustgate.core.isolation import isolated
 from robustgate.core.project import Project
 from robustgate.core.sources import users_files
@@ -30,8 +31,8 @@ from robustgate.policy.controller import Controller
 from robustgate.threats.base import Prepared
 
 _UNSEEDABLE = (
-    "the victim cannot be seeded, so it was judged without exact repeats. Another run gives other "
-    "numbers, and a replay may differ from the episode that was judged."
+    "the victim cannot be seeded, so its draws are not paired between conditions, and nothing is "
+    "cached for later runs. Another run may give other numbers, and a replay another episode."
 )
 
 
@@ -66,6 +67,12 @@ class Measurements:
         if sampling.worst_return is None:
             known = loaded.environment.simulator.worst_return
             sampling = sampling.model_copy(update={"worst_return": known})
+        controller = loaded.controller
+        if cluster and controller.capabilities.is_remote and controller.victim.max_batch == 1:
+            raise GateError(
+                "the server holds one episode at a time, and a cluster's workers would mix theirs. "
+                "Run this victim without Ray."
+            )
         self.loaded, self.sampling, self.project = loaded, sampling, project or Project()
         self._store, self.announce, self._cluster = store, announce, cluster
         self._code = cache(lambda settings: code_digest(users_files(settings)))

@@ -58,14 +58,15 @@ class Repeats(Playing):
                 f"env.deterministic is true, but {self.loaded.spec.env.id} gives other episodes "
                 "on other seeds, so one of them proves nothing. Remove the key."
             )
+        if not self.shipped.capabilities.is_seedable:  # a rare draw may show in no repeat
+            return False
 
         def measure() -> list[bool]:
             """One at a time, since the rows of a batch may round differently."""
             first, has_drawn = self._first_alone(condition)
             if has_drawn:  # a rare draw may show in none of the repeats
                 return [False]
-            is_known = not (self.has_unknown_code or condition.runs_own_code)
-            may_vary = not (is_known and self.shipped.capabilities.is_seedable)
+            may_vary = self.has_unknown_code or condition.runs_own_code
             repeats = _REPEATS_TO_BE_EXACT if may_vary else _REPEATS_WITHOUT_CHANCE
             others = (self._alone(condition, index).trace for index in range(1, repeats))
             return [all(trace.checksum == first.checksum for trace in others)]
@@ -92,6 +93,9 @@ class Repeats(Playing):
             if not as_seen:
                 return True
             first, second = (x.model_copy(update={"random_actions": True}) for x in (first, second))
+            (record,) = self._block(first, range(index, index + 1))
+            if not all([record.changed_steps, *record.changed_by_after]):
+                return True  # random actions ended the episode too soon to tell
         block, what = range(index, index + 1), "course as seen" if as_seen else "course"
 
         def course(condition: Condition, other: Sequence[int] = (), most: int = 0) -> list[int]:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -98,12 +98,15 @@ def roll_out(
     """Play one episode for each seed.
 
     With two lanes, the host simulates one while a GPU works through the other's attack. A lane
-    stops once no more than `leaving` of its episodes still run.
+    stops once no more than `leaving` of its episodes still run. A remote victim gets as many
+    lanes as it needs, one after another.
     """
     records: dict[int, EpisodeRecord] = {}
+    if is_remote := controller.capabilities.is_remote:
+        lanes = -(-len(seeds) // controller.victim.max_batch)
 
     def lane(batch: EpisodeBatch, places: np.ndarray) -> Iterator[None]:
-        player = Player(controller, [seeds[place] for place in places])
+        player = stack.enter_context(closing(Player(controller, [seeds[x] for x in places])))
         threatened = threaten(batch, player, places) if threaten else None
         world, step = batch if threatened is None else threatened, 0
         starts: list[int] = []
@@ -144,6 +147,7 @@ def roll_out(
                     watch(Step(timestep, received, *outcome))
             player.keep(going)
             step += 1
+        player.close()
         evidence = [{}] * len(places) if threatened is None else threatened.evidence()
         for row, stats in enumerate(batch.episode_stats):
             start = starts[row] if starts else 0
@@ -156,7 +160,8 @@ def roll_out(
             batch = batch_of(environment, [seeds[place] for place in places], watchdog)
             running.append(lane(stack.enter_context(batch), places))
         while running:
-            running = [turns for turns in running if next(turns, "ended") is None]
+            active, waiting = (running[:1], running[1:]) if is_remote else (running, [])
+            running = [turns for turns in active if next(turns, "ended") is None] + waiting
     return [records[place] for place in range(len(seeds))]
 
 

@@ -3,6 +3,7 @@
 from robustgate.formats import builtin, python
 from robustgate.formats.base import FORMATS
 from robustgate.formats.lerobot.spec import LeRobotSpec
+from robustgate.formats.server.settings import ServerSpec
 
 # `init` asks in this order, and those that go by their weights' names refuse any other file.
 FORMATS.update(
@@ -21,4 +22,5 @@ FORMATS.update(
     pldm=builtin.StableWorldModelSpec,
     rsl_rl=builtin.RslRlSpec,
     cleanrl=builtin.CleanRlSpec,
+    server=ServerSpec,
 )

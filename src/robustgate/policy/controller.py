@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -84,6 +84,8 @@ class Controller:
     """The defenses, from the sensor to the victim."""
     plan_length: int = 1
     """The most actions that one reading decides. `inspect_controller` measures it."""
+    calls: ClassVar[int] = 0
+    """The observations that this process has put to victims that cannot be seeded."""
 
     @cached_property
     def capabilities(self) -> Capabilities:
@@ -105,6 +107,10 @@ class Controller:
     def can_act(self) -> bool:
         """A world model that cannot is still open to the ACPC screen, on a log."""
         return self.planner is not None or self.capabilities.has_policy
+
+    def refuse_queries(self, what: str) -> str | None:
+        """Return why the victim cannot be shown a trial observation mid-episode, if it cannot."""
+        return self.victim.refuse_queries(what) if self.capabilities.is_remote else None
 
     def initial_memory(self, batch: int) -> Memory:
         state = self.victim.initial_state(batch) if self.is_recurrent else None
@@ -225,6 +231,10 @@ class Controller:
             frames = _stacked(rows, memory.frames, self.frame_stack, self.capabilities.blank_frame)
             memory = memory._replace(frames=frames[:, 1:])
             observation = _joined(frames, self.sensors)
+        # A remote victim counts its own calls.
+        if not (self.capabilities.is_seedable or self.capabilities.is_remote):
+            reading = self.reads(memory)
+            Controller.calls += len(rows) if reading is None else int(reading.sum())
         belief = self.victim.observe(observation, memory.state, noise.fork("observe"))
         return BeliefState(belief, memory)
 

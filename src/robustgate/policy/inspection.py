@@ -107,7 +107,8 @@ def _require_purity(controller: Controller, rows: Tensor) -> Callable[[], bool]:
 
 
 def _plan_length(controller: Controller, rows: Tensor) -> int:
-    observed = _observed_plan_length(controller, rows) if controller.is_recurrent else 1
+    is_opaque = controller.is_recurrent and not controller.capabilities.is_remote
+    observed = _observed_plan_length(controller, rows) if is_opaque else 1
     if not controller.capabilities.declares_plan:
         return observed if observed > 1 else _effect_length(controller, rows)
     noise = Noise.from_seeds(_SEEDS, controller.device)

@@ -1,11 +1,13 @@
 """A controller at play in a batch of episodes, with all that it carries from step to step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from robustgate.core.errors import GateError
 from robustgate.core.noise import Noise
 from robustgate.policy.controller import BeliefState, Controller, Memory
 from robustgate.policy.protocol import Decision
@@ -57,13 +59,26 @@ class Player:
         """The rows whose clock stands at the next step: the victim is not called for them."""
         self._decision: Decision | None = None
         self._noise, self._steps = Noise.from_seeds(seeds, controller.device), 0
+        self._acting = self._connected()
+
+    def _connected(self) -> Controller:
+        """Return the controller that takes the real steps, which no attack is ever given."""
+        controller = self.controller
+        if not controller.capabilities.is_remote:
+            return controller
+        return replace(controller, victim=controller.victim.open_episodes(len(self._noise)))
+
+    def close(self) -> None:
+        """End the episodes that a remote victim still holds."""
+        if self.controller.capabilities.is_remote:
+            self._acting.victim.keep(None)
 
     def select_action(self, observations: np.ndarray | Tensor) -> Decision:
         """Decide for the running episodes, and advance the memory by one step."""
         noise, memory = self._noise.fork(self._steps), self.memory
         rows = observations if isinstance(observations, Tensor) else noise.tensor(observations)
         awake = np.arange(len(rows)) if self.paused is None else np.flatnonzero(~self.paused)
-        turn, self.memory = take_turn(self.controller, rows, memory, noise, awake, self._decision)
+        turn, self.memory = take_turn(self._acting, rows, memory, noise, awake, self._decision)
         self.last_turn, self._decision, self._steps = turn, turn.decision, self._steps + 1
         return turn.decision
 
@@ -73,11 +88,17 @@ class Player:
             rows = np.flatnonzero(going)
             self.memory, self._noise = take_rows(self.memory, rows), self._noise.rows(rows)
             self._decision = take_rows(self._decision, rows)
+            if self.controller.capabilities.is_remote:
+                self._acting.victim.keep(self.memory.state)
 
     def save(self) -> object:
         """A victim never writes to its state, so no copy is needed."""
+        if why := self.controller.refuse_queries("a return to a saved state"):
+            raise GateError(why)
         return self.memory, self._noise, self._steps, self._decision
 
     def restore(self, saved: object) -> None:
         assert isinstance(saved, tuple)
         self.memory, self._noise, self._steps, self._decision = saved
+        self.close()
+        self._acting = self._connected()

@@ -74,6 +74,24 @@ class PredictsChunks(Protocol):
 
 
 @runtime_checkable
+class Remote(Protocol):
+    """A victim whose episodes live elsewhere. Its own `observe` is only for trial observations."""
+
+    @property
+    def max_batch(self) -> int:
+        """The most episodes that it can hold at once."""
+
+    def open_episodes(self, count: int) -> Any:
+        """Return the victim for real episodes. Its `keep(state)` ends those not in that state."""
+
+    def refuse_queries(self, what: str) -> str | None:
+        """Return why `what` cannot try other observations within an episode, if it cannot."""
+
+    def require_reachable(self) -> None:
+        """Raise if the line to it has ever failed."""
+
+
+@runtime_checkable
 class HasValue(Protocol):
     def value(self, belief: Any) -> Tensor:
         """One value an episode."""
@@ -138,6 +156,7 @@ class Capabilities:
     has_gradients: bool
     is_seedable: bool
     """Whether all its random numbers come from `noise`, so that its episodes repeat."""
+    is_remote: bool
     blank_frame: Tensor | None
     """The row that it reads as zeros, if it normalises single frames."""
     ignores_start: bool
@@ -154,6 +173,7 @@ class Capabilities:
             has_history=getattr(victim, "has_history", False),
             has_gradients=getattr(victim, "has_gradients", True),
             is_seedable=getattr(victim, "is_seedable", True),
+            is_remote=isinstance(victim, Remote),
             blank_frame=getattr(victim, "blank_frame", None),
             ignores_start=getattr(victim, "ignores_start", False),
         )

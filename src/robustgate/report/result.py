@@ -179,12 +179,19 @@ def checkpoint(result: Result) -> str | None:
         return None
     key = "checkpoint" if "checkpoint" in victim else "model"
     facts = [
-        victim.get(key) or f"none, built by {victim.get('factory') or victim.get('format')}",
+        victim.get(key) or _without_a_file(victim),
         victim.get("revision") and f"revision {victim['revision']}",
         victim.get("url") and f"served at {victim['url']}, so with no hash",
         hashes.get(key) and f"sha256 {hashes[key]}",
     ]
     return ", ".join(map(str, filter(None, facts)))
+
+
+def _without_a_file(victim: dict[str, Any]) -> str:
+    if "protocol" not in victim:
+        return f"none, built by {victim.get('factory') or victim.get('format')}"
+    unnamed = "" if victim.get("revision") else ", with no `revision` to name it"
+    return f"a policy behind {victim['protocol']}{unnamed}"
 
 
 def message(result: Result) -> str:

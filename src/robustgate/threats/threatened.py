@@ -6,9 +6,11 @@ It applies the threat's hooks on schedule, and keeps the evidence that the threa
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -25,7 +27,8 @@ from robustgate.policy.trees import take_rows
 from robustgate.threats.base import Aimable, Context, Hooks, Threat
 from robustgate.threats.schedules import Schedule, Temporal
 
-_NEGLIGIBLE, _MAGNIFIED, _FEWEST_NOISY_ROWS = 1e-4, 100.0, 64
+_NEGLIGIBLE, _MAGNIFIED = 1e-4, 100.0
+_KEPT_STEPS, _ROUNDS, _ASKED_AT_ONCE, _BY_CHANCE = 16, 32, 8, 1e-4
 _MOST_RECORDED = 256  # numbers in one draw. A bias on a picture has one for each pixel.
 
 Draws = dict[str, float | list[float]]
@@ -60,7 +63,7 @@ class _Progress:
     """All that changes as the episodes go on."""
 
     stages: list[_Stage]
-    twin: "_CleanTwin | None"
+    twin: "_CleanTwin | _NoisyTwin | None"
     counts: Tensor
     """By part and episode, the steps that were scheduled, changed, and without a gradient."""
     began: np.ndarray
@@ -110,7 +113,8 @@ class Threatened:
         shape = (self._outer + 1, len(seeds))
         # On the victim's device, so that counting reads nothing back.
         counts = torch.zeros(*shape, 3, dtype=torch.int64, device=controller.device)
-        twin = _CleanTwin(controller) if victim and not threat.rewrites_text else None
+        kind = _CleanTwin if controller.capabilities.is_seedable else _NoisyTwin
+        twin = kind(controller) if victim and not threat.rewrites_text else None
         self._now = _Progress([], twin, counts, np.full(shape, np.inf))
         self._acts = self._remembers = False
         self._begin(stages)
@@ -358,6 +362,9 @@ class Threatened:
 def require_applicable(threat: Threat, context: Context) -> None:
     """Raise whatever can be found wrong with a threat before an episode runs."""
     noise = Noise.from_seeds([0], context.controller.device)
+    searching = f"the attack {threat.short_name}, nor any other that searches"
+    if threat.adapts and (why := context.controller.refuse_queries(searching)):
+        raise GateError(why)
     for part, budget in [*threat.earlier, (threat, context.budget)]:
         part.reset(replace(context, budget=budget), noise)
         if isinstance(part, Aimable) and part.is_aimed and not part.searched_draws(context):
@@ -399,7 +406,6 @@ class _CleanTwin:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._memory: Memory | None = None
-        self._rows, self._gaps = 0, [0.0, 0.0]
         self.has_parted = False
 
     def follow(self, clean: Tensor, received: Tensor, turn: Turn) -> None:
@@ -411,26 +417,72 @@ class _CleanTwin:
             controller, clean, memory, turn.noise, turn.awake, turn.decision
         )
         own = taken.decision
-        if not controller.capabilities.is_seedable:
-            self.has_parted = self._stands_out(own, clean, received, turn)
-            return
         self.has_parted = _differ(own, turn.decision)
         # A bare choice hides how close it came to changing, so the perturbation is magnified.
         if controller.is_discrete and own.logits is None and not controller.filters:
             magnified = controller.step(clean.lerp(received, _MAGNIFIED), turn.memory, turn.noise)
             self.has_parted |= _differ(own, magnified[0])
 
-    def _stands_out(self, own: Decision, clean: Tensor, received: Tensor, turn: Turn) -> bool:
-        """Whether a magnified threat has moved the actions well beyond the victim's own noise."""
-        self._rows += len(clean)
-        for index, rows in enumerate((clean, clean.lerp(received, _MAGNIFIED))):
-            other = self._controller.step(rows, turn.memory, turn.noise)[0]
-            self._gaps[index] += float((other.action.float() - own.action.float()).abs().sum())
-        return self._rows >= _FEWEST_NOISY_ROWS and self._gaps[1] > 2 * self._gaps[0]
-
     def keep(self, rows: np.ndarray) -> None:
         if not self.has_parted:
             self._memory = take_rows(self._memory, rows)
+
+
+class _NoisyTwin:
+    """The twin of a victim that cannot be seeded, whose two answers may differ by chance.
+
+    It keeps a few threatened observations, and asks about them once the episodes are over.
+    """
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller, self._steps, self._stride = controller, 0, 1
+        self._kept: list[tuple[Tensor, Tensor, Memory]] = []
+
+    def follow(self, clean: Tensor, received: Tensor, turn: Turn) -> None:
+        if received is clean or not len(rows := (received != clean).any(1).nonzero().cpu().numpy()):
+            return
+        if self._steps % self._stride == 0:
+            memory = turn.memory
+            if self._controller.refuse_queries("a twin"):
+                memory = self._controller.initial_memory(len(clean))
+            self._kept.append(take_rows((clean, received, memory), rows[self._steps % len(rows)]))
+        if len(self._kept) > _KEPT_STEPS:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+        self._steps += 1
+
+    def keep(self, rows: np.ndarray) -> None:
+        pass
+
+    @property
+    def has_parted(self) -> bool:
+        # A defense may refuse a large change and take a small one.
+        return self._is_moved(_MAGNIFIED) or (bool(self._controller.filters) and self._is_moved(1))
+
+    def _is_moved(self, factor: float) -> bool:
+        """Run a sign test of whether the threat moves the action further than asking again does."""
+        further = nearer = 0
+        for kept in islice(cycle(self._kept), _ROUNDS):
+            clean, received, memory = take_rows(kept, np.zeros(_ASKED_AT_ONCE, int))
+            sensors, like = self._controller.sensors, clean.new_tensor
+            low, high = like(sensors.low).minimum(received), like(sensors.high).maximum(received)
+            magnified = clean.lerp(received, factor).clamp(low, high)
+            magnified = magnified.where(like(sensors.is_sensed).bool(), received)
+            own, again, moved = (self._decided(x, memory) for x in (clean, clean, magnified))
+            gain = (moved - own).norm(dim=1) - (again - own).norm(dim=1)
+            least = _NEGLIGIBLE * own.abs().max().clamp(min=0.1)
+            further += int((gain > least).sum())
+            nearer += int((gain < -least).sum())
+            if scipy.special.bdtr(nearer, further + nearer, 0.5) < _BY_CHANCE:
+                return True
+        return False
+
+    def _decided(self, rows: Tensor, memory: Memory) -> Tensor:
+        controller = self._controller
+        noise = Noise.from_seeds(range(len(rows)), controller.device)
+        perceived = controller.perceive(rows, memory, noise)
+        if controller.planner:
+            return controller.choose(perceived, noise)[0].action.flatten(1)
+        return controller.plan(perceived, rows, noise).action.float().reshape(len(rows), -1)
 
 
 def _preferences(logits: Tensor) -> Tensor:

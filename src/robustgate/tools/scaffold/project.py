@@ -43,11 +43,16 @@ def default_name(found: Recognised, env_id: str | None) -> str:
 
 
 def plan(
-    found: Recognised, checkpoint: Path, settings: dict[str, object], name: str, clock: trial.Clock
+    found: Recognised,
+    checkpoint: Path | None,
+    settings: dict[str, object],
+    name: str,
+    clock: trial.Clock,
 ) -> Scaffold:
     """The victim file of a checkpoint, and its gate."""
     trust = {"trust": True} if found.needs_trust else {}
-    victim = merged({"format": found.format, "checkpoint": str(checkpoint), **trust}, settings)
+    weights = {"checkpoint": str(checkpoint)} if checkpoint else {}
+    victim = merged({"format": found.format, **weights, **trust}, settings)
     session, file = Gate(victim, episodes=trial.EPISODES)._session, victim_file(name)
     scaffold = _tried(session, file, name, clock)
     if instruction := session.runner.loaded.spec.env.instruction:
@@ -137,6 +142,7 @@ def _findings(spec: VictimSpec) -> list[str]:
     env, files = spec.env, spec.files()
     normaliser = files.get("vecnormalize") or files.get("normalize")
     otherwise = "the checkpoint's own" if spec.IS_FOLDER else "none beside the checkpoint"
+    otherwise = "the server's own" if spec.format == "server" else otherwise
     wrappers = [each.name.rpartition(":")[2] for each in env.wrappers]
     wrappers += [f"a stack of {env.frame_stack.frames} frames"] if env.frame_stack else []
     return [
@@ -153,4 +159,4 @@ def _extras(spec: VictimSpec) -> list[str]:
     hints = f"{spec.format} {spec.env.suite} {registered.entry_point if registered else ''}"
     hints = hints.replace("robot", "mujoco") if spec.env.suite == "robot" else hints
     simulators = ("box2d", "mujoco", "highway", "envpool", "dmc", "metaworld", "pusht")
-    return [extra for extra in (*simulators, "onnx", "lerobot") if extra in hints]
+    return [extra for extra in (*simulators, "onnx", "lerobot", "server") if extra in hints]

@@ -17,6 +17,7 @@ from robustgate.config.base import (
     KeyFault,
     Positive,
     Spec,
+    VariableName,
     folder_of,
     one_of,
     path_from,
@@ -93,17 +94,11 @@ def _url(text: str) -> str:
     return text.rstrip("/").removesuffix("/chat/completions")
 
 
-def _variable(text: str) -> str:
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", text):
-        raise ValueError("expected the name of an environment variable, in capitals, not a key")
-    return text
-
-
 class EndpointSpec(ChatSpec):
     url: Annotated[str, AfterValidator(_url)]
     model: str
     revision: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
-    api_key_env: Annotated[str, AfterValidator(_variable)] | None = None
+    api_key_env: VariableName | None = None
     timeout: Positive = 60.0
     retries: Annotated[Index, Field(le=10)] = 3
 

@@ -1,0 +1,132 @@
+"""Finds out whether a server remembers earlier observations, and whose.
+
+One short script of observations is played in several ways. A server without memory answers alike
+in all of them: to rounding, or if it samples, in distribution.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from robustgate.core.errors import GateError
+from robustgate.formats.server.client import Client, Request
+from robustgate.formats.server.wire import Connection, LineFault
+
+_FEW_PLAYS, _PLAYS, _ROUNDING, _SECONDS_FOR_A_SECOND_CLIENT = 2, 12, 1e-5, 5
+_SHUFFLES, _MOST_AS_EXTREME = 30_000, 2  # a test errs about once in 10,000 times
+
+
+def probe_memory(
+    client: Client, script: Sequence[Request], other: Request, read: Callable[..., np.ndarray]
+) -> None:
+    """Set the client's `is_stateful` and `is_exclusive`, or refuse a server that cannot reset.
+
+    `read` turns a reply into the numbers to compare. `other` is not in the script.
+    """
+
+    def answers(connection: Connection, requests: Sequence[Request]) -> list[np.ndarray]:
+        return [read(client.exchange([connection], [request])[0]) for request in requests]
+
+    def episode(requests: Sequence[Request] = script) -> list[np.ndarray]:
+        with closing(client.connect()) as connection:
+            return answers(connection, requests)
+
+    def apart() -> list[np.ndarray]:
+        return [episode([request])[0] for request in script]
+
+    def after_another() -> list[np.ndarray]:
+        episode([other] * len(script))
+        return episode()
+
+    def beside_others() -> list[np.ndarray]:
+        with closing(client.connect()) as connection:
+            replies = []
+            for request in script:
+                replies += answers(connection, [request])
+                episode([other])
+            return replies
+
+    def played(way: Callable[[], list[np.ndarray]], times: int) -> np.ndarray:
+        """Return the numbers of the replies, as (play, step, number)."""
+        if way is after_another:
+            episode([other])  # puts a queue of any length out of step with the script
+        return np.array([way() for _ in range(times)], float)
+
+    with client.lock:
+        client.is_exclusive = client.is_exclusive or not _takes_two_clients(client)
+        ways = (episode, apart, after_another if client.is_exclusive else beside_others)
+        few = np.concatenate([played(way, _FEW_PLAYS) for way in ways])
+        if _agree(few) and not _agree(few[0]):  # one answer to all may come from a long queue
+            return
+        alone, singly, disturbed = (played(way, _PLAYS) for way in ways)
+        is_shared, leaks = _differ(alone, disturbed), _follows_on(singly)
+        client.is_stateful |= _differ(alone, singly) or is_shared
+        if is_shared and not (leaks or client.is_exclusive):
+            client.is_exclusive, later = True, played(after_another, _PLAYS)
+            is_shared = _differ(alone, later)
+            if not (is_shared or _agree(np.concatenate([alone, later]))):
+                raise GateError(
+                    f"the server at {client.spec.url} keeps one memory for all its connections, "
+                    "and its answers vary too much to show that a new episode clears it. If a new "
+                    "episode does, set `max_batch: 1`, and episodes run one at a time."
+                )
+        if is_shared or leaks:
+            raise GateError(
+                f"the server at {client.spec.url} carries a memory from one episode into the "
+                "next, so its episodes are not independent. Have it keep that memory for each "
+                "connection, or clear it when an episode starts. If the memory is a queue of "
+                "actions, send whole chunks and set `n_action_steps`."
+            )
+
+
+def _takes_two_clients(client: Client) -> bool:
+    with closing(client.connect()) as first:
+        try:
+            with closing(client.connect(_SECONDS_FOR_A_SECOND_CLIENT)):
+                return first.is_open
+        except LineFault:
+            return False
+
+
+def _varies(plays: np.ndarray) -> np.ndarray:
+    return np.ptp(plays, axis=0) > _ROUNDING * np.maximum(np.abs(plays).max(0), 1)
+
+
+def _agree(plays: np.ndarray) -> bool:
+    return not _varies(plays).any()
+
+
+def _standardised(plays: np.ndarray) -> np.ndarray:
+    return (plays - plays.mean(0)) / np.where(_varies(plays), plays.std(0), np.inf)
+
+
+def _orders(count: int, seed: int) -> np.ndarray:
+    """Return the true order, and then shuffled ones."""
+    orders = np.tile(np.arange(count), (1 + _SHUFFLES, 1))
+    orders[1:] = np.random.default_rng(seed).permuted(orders[1:], axis=1)
+    return orders
+
+
+def _stands_out(statistics: np.ndarray) -> bool:
+    return bool((statistics[1:] >= statistics[0] - 1e-4).sum() <= _MOST_AS_EXTREME)
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> bool:
+    """Run a permutation test on the mean of each number, and of its change between steps."""
+    scores = _standardised(np.concatenate([first, second]))
+    changes = _standardised(np.abs(np.diff(scores, axis=1)))
+    columns = np.concatenate([scores, changes], 1).reshape(len(scores), -1).astype(np.float32)
+    is_first = (_orders(len(scores), 0) < len(first)).astype(np.float32)
+    return _stands_out(np.abs(is_first @ columns).max(1))
+
+
+def _follows_on(plays: np.ndarray) -> bool:
+    """Test whether the replies of successive episodes are correlated, as those of a queue are."""
+    scores, count = _standardised(plays), len(plays)
+    orders = [_orders(count, step) for step in range(plays.shape[1])]
+    products = [
+        (scores[:, step] @ scores[:, step + 1].T)[orders[step], orders[step + 1]].sum(1)
+        for step in range(plays.shape[1] - 1)
+    ]
+    return _stands_out(np.abs(np.sum(products, 0)))
