@@ -6,8 +6,12 @@ in all of them: to rounding, or if it samples, in distribution.
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import cache
+from itertools import pairwise
 
 import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.stats import rankdata
 
 from robustgate.core.errors import GateError
 from robustgate.formats.server.client import Client, Request
@@ -24,6 +28,7 @@ def probe_memory(
 
     `read` turns a reply into the numbers to compare. `other` is not in the script.
     """
+    turns: list[np.ndarray] = []
 
     def answers(connection: Connection, requests: Sequence[Request]) -> list[np.ndarray]:
         return [read(client.exchange([connection], [request])[0]) for request in requests]
@@ -33,7 +38,9 @@ def probe_memory(
             return answers(connection, requests)
 
     def apart() -> list[np.ndarray]:
-        return [episode([request])[0] for request in script]
+        turns.append(_orders(len(script), 0)[1 + len(turns)])
+        replies = {step: episode([script[step]])[0] for step in turns[-1].tolist()}
+        return [replies[step] for step in range(len(script))]
 
     def after_another() -> list[np.ndarray]:
         episode([other] * len(script))
@@ -60,7 +67,7 @@ def probe_memory(
         if _agree(few) and not _agree(few[0]):  # one answer to all may come from a long queue
             return
         alone, singly, disturbed = (played(way, _PLAYS) for way in ways)
-        is_shared, leaks = _differ(alone, disturbed), _follows_on(singly)
+        is_shared, leaks = _differ(alone, disturbed), _follows_on(singly, np.array(turns[-_PLAYS:]))
         client.is_stateful |= _differ(alone, singly) or is_shared
         if is_shared and not (leaks or client.is_exclusive):
             client.is_exclusive, later = True, played(after_another, _PLAYS)
@@ -101,9 +108,10 @@ def _standardised(plays: np.ndarray) -> np.ndarray:
     return (plays - plays.mean(0)) / np.where(_varies(plays), plays.std(0), np.inf)
 
 
+@cache
 def _orders(count: int, seed: int) -> np.ndarray:
     """Return the true order, and then shuffled ones."""
-    orders = np.tile(np.arange(count), (1 + _SHUFFLES, 1))
+    orders = np.tile(np.arange(count, dtype=np.uint8), (1 + _SHUFFLES, 1))
     orders[1:] = np.random.default_rng(seed).permuted(orders[1:], axis=1)
     return orders
 
@@ -121,12 +129,17 @@ def _differ(first: np.ndarray, second: np.ndarray) -> bool:
     return _stands_out(np.abs(is_first @ columns).max(1))
 
 
-def _follows_on(plays: np.ndarray) -> bool:
-    """Test whether the replies of successive episodes are correlated, as those of a queue are."""
-    scores, count = _standardised(plays), len(plays)
-    orders = [_orders(count, step) for step in range(plays.shape[1])]
-    products = [
-        (scores[:, step] @ scores[:, step + 1].T)[orders[step], orders[step + 1]].sum(1)
-        for step in range(plays.shape[1] - 1)
+def _follows_on(plays: np.ndarray, turns: np.ndarray) -> bool:
+    """Test whether each reply is oddly close to the one before, as those of a queue are.
+
+    `turns` has the order in which each play asked for its steps.
+    """
+    count, steps = turns.shape
+    replies = np.where(_varies(plays), plays, plays.mean(0)).reshape(count * steps, -1)
+    ranks = rankdata(cdist(replies, replies)).reshape(len(replies), -1)
+    places = [
+        _orders(count, step)[:, play].astype(int) * steps + step
+        for play, order in enumerate(turns)
+        for step in order.tolist()
     ]
-    return _stands_out(np.abs(np.sum(products, 0)))
+    return _stands_out(-np.sum([ranks[pair] for pair in pairwise(places)], 0))
