@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 
-from robustgate import Gate, GateError
+from robustgate import Decision, Gate, GateError
 from robustgate.cli.main import main
 from robustgate.core.noise import Noise
 from robustgate.evaluation.records import CLEAN
@@ -169,6 +169,47 @@ def test_a_server_with_memory_plays_undisturbed_episodes(serving, protocol, expe
             gate.cvar(alpha=1, attack="pgd", budget=0.1).measure()
         with pytest.raises(GateError, match="cannot face `temporal: strategic`"):
             gate.cvar(alpha=1, attack="noise", budget=0.1, temporal="strategic").measure()
+
+
+def uneven(request, memory):
+    memory["calls"] = memory.get("calls", 0) + 1
+    return chunks(request, memory) + 0.01 * memory["calls"]
+
+
+class Uneven:
+    """The same policy in process, which plays two actions of each chunk."""
+
+    def initial_state(self, batch):
+        return torch.zeros(batch, 5, 1), torch.zeros(batch, dtype=torch.long)
+
+    def reads_observation(self, state):
+        return state[1] % 2 == 0
+
+    def observe(self, observation, state, noise):
+        best = (observation @ torch.tensor(WEIGHTS))[:, None] * torch.linspace(1, 0.2, 5)
+        fresh = best + 0.01 * (state[1][:, None] // 2 + 1)
+        kept = state[0][:, [1, 2, 3, 4, 4]]
+        return fresh[..., None].where(self.reads_observation(state)[:, None, None], kept), state[1]
+
+    def act(self, belief, noise):
+        return Decision(belief[0][:, 0])
+
+    def predict_action_chunk(self, belief, noise):
+        return belief[0]
+
+    def advance(self, belief, action):
+        return belief[0], belief[1] + 1
+
+
+@slow
+@pytest.mark.parametrize("client", ["sync", "async"])
+def test_late_plans_of_a_server_are_those_of_the_policy_in_process(client):
+    fault = {"name": "inference_delay", "client": client, "step_ms": 10, "rest": [0]}
+    check = {"alpha": 1, "fault": fault, "severity": 20, "temporal": "random"}
+    own = gate_of(toy(f"{__name__}:Uneven"), 8).cvar(**check).measure()
+    with openpi(uneven) as url:
+        result = gate_of(served(url, n_action_steps=2), 8).cvar(**check).measure()
+    assert result.value == pytest.approx(own.value, abs=1e-4)
 
 
 def test_each_episode_is_started_and_ended():

@@ -125,6 +125,8 @@ class Plan(NamedTuple):
     """The last reply, as (batch, step, action)."""
     steps: Tensor
     """How many each episode has taken."""
+    episodes: Tensor
+    """Each row's place in its first batch, which tells its connection."""
 
 
 class Served:
@@ -163,7 +165,7 @@ class Served:
 
     def initial_state(self, batch: int) -> Plan:
         chunk = torch.zeros(batch, self._translator.length, self._translator.size)
-        return Plan(chunk, torch.zeros(batch, dtype=torch.long))
+        return Plan(chunk, torch.zeros(batch, dtype=torch.long), torch.arange(batch))
 
     def reads_observation(self, state: Plan) -> Tensor:
         return state.steps % self._played == 0
@@ -182,17 +184,21 @@ class Served:
             raise GateError(why)
         return self._client.ask_aside(requests)
 
-    def plan_actions(self, belief: Plan, noise: Noise) -> Decision:
-        ahead = torch.arange(self._played, device=belief.steps.device)
-        places = (belief.steps[:, None] % self._played + ahead).clamp(max=self._played - 1)
+    def _ahead(self, belief: Plan, length: int) -> Tensor:
+        """Return a reply's first `length` actions from this step on, filled up with the last."""
+        ahead = torch.arange(length, device=belief.steps.device)
+        places = (belief.steps[:, None] % self._played + ahead).clamp(max=length - 1)
         actions, space = belief.chunk.take_along_dim(places[..., None], 1), self._translator.space
         if is_discrete(space):
             actions = actions.long().reshape(*places.shape, *space.shape or ())
-        return Decision(actions)
+        return actions
+
+    def plan_actions(self, belief: Plan, noise: Noise) -> Decision:
+        return Decision(self._ahead(belief, self._played))
 
     def predict_action_chunk(self, belief: Plan, noise: Noise) -> Tensor:
         """Return the whole of the last reply, with the tail that is not played."""
-        return belief.chunk
+        return self._ahead(belief, self._translator.length)
 
     def act(self, belief: Plan, noise: Noise) -> Decision:
         return Decision(self.plan_actions(belief, noise).action[:, 0])
@@ -212,7 +218,7 @@ class ServedEpisodes(Served):
 
     def __init__(self, client: Client, translator: Translator, count: int) -> None:
         super().__init__(client, translator)
-        self._running, self._connections = list(range(count)), dict[int, Connection]()
+        self._connections: dict[int, Connection] = {}
         self._shares_a_line = client.is_exclusive and count > 1
         weakref.finalize(self, _hang_up, client, self._connections)
 
@@ -225,16 +231,15 @@ class ServedEpisodes(Served):
                     "a search such as `aim: worst` or `fuzz` plays several side by side"
                 )
             return client.ask_aside(requests)
-        episodes = [self._running[row] for row in rows]
+        episodes = state.episodes[rows].tolist()
         new = [episode for episode in episodes if episode not in self._connections]
         self._connections.update(zip(new, client.open(len(new)), strict=True))
         client.playing.update(self._connections[episode] for episode in new)
         return client.exchange([self._connections[episode] for episode in episodes], requests)
 
-    def keep(self, rows: Sequence[int]) -> None:
-        """End the other episodes."""
-        self._running = [self._running[row] for row in rows]
-        _hang_up(self._client, self._connections, self._running)
+    def keep(self, state: Plan | None) -> None:
+        """End the episodes that are not in this state."""
+        _hang_up(self._client, self._connections, state.episodes.tolist() if state else ())
 
 
 def _probes(translator: Translator, environment: Environment) -> list[Request]:
