@@ -56,8 +56,13 @@ def left_alone(records: Records) -> str:
         if (threat := condition.threat) and (spared := _spared(threat, rows)):
             why = "they ended before it began, or left no time to fall"
             why = "its schedule picked no step in time" if threat.temporal.is_drawn else why
+            why = _own_cause(threat) or why
             return f"{threat.label} left {spared} of {len(rows)} episodes alone: {why}."
     return ""
+
+
+def _own_cause(threat: ThreatModel) -> str:
+    return max(part.IF_SPARED for part, _ in threat.parts)
 
 
 def missing_attack(records: Records) -> Obstacle | None:
@@ -74,7 +79,9 @@ def missing_attack(records: Records) -> Obstacle | None:
         absent = condition.threat.why_absent(exposure, earlier)
         most = _MOST_LEFT_BY_CHANCE if condition.threat.temporal.is_drawn else _MOST_LEFT_ALONE
         if not absent and _spared(condition.threat, rows) > most * len(rows):
-            absent = f"{left_alone({condition: rows})} Start it earlier, or widen its schedule."
+            absent = left_alone({condition: rows})
+            if not _own_cause(condition.threat):
+                absent += " Start it earlier, or widen its schedule."
         if reason := absent if exposure.scheduled else unscheduled:
             return Obstacle(Verdict.UNRELIABLE, reason, is_hollow=True)
         if reason := attack.why_blind(label, exposure):

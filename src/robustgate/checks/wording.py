@@ -97,6 +97,8 @@ def _listed(settings: Params, *first: str) -> str:
 def _defaults(model: type[Threat], steps: int | None) -> dict[str, object]:
     """The default `step_size` follows from the `steps` that were chosen."""
     settings = model.model_construct(name="").settings()
+    if "camera" in model.model_fields:
+        settings["camera"] = None
     if steps and "step_size" in settings:
         settings["step_size"] = model.model_construct(name="", steps=steps).settings()["step_size"]
     return {key: entry for key, entry in settings.items() if key not in _SAID_ELSEWHERE}
@@ -120,7 +122,9 @@ def _phrase(params: Params, amount: str) -> str:
             f"up to {amount}",
             ["constant, or steered by a trained adversary"],
         )
-    phrase = model.PHRASE.format(amount=amount, name=name.rpartition(":")[2])
+    phrase = model.PHRASE.format_map(
+        defaults | chosen | {"amount": amount, "name": name.rpartition(":")[2]}
+    )
     return phrase.replace("up to up to", "up to") + _listed(chosen, *how)
 
 

@@ -9,7 +9,10 @@ Entry = TypeVar("Entry")
 
 def canonical(name: Entry) -> Entry | str:
     """A name or key as we spell it: people type any letter case, and `-` for `_`."""
-    return name.strip().lower().replace("-", "_") if isinstance(name, str) else name
+    if not isinstance(name, str):
+        return name
+    spelt = name.strip().lower().replace("-", "_")
+    return "colours" if spelt == "colors" else spelt
 
 
 class Registry(dict[str, Entry]):

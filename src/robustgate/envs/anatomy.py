@@ -9,7 +9,7 @@ _Joint, _Target, _Wrap = mujoco.mjtJoint, mujoco.mjtTrn, mujoco.mjtWrap
 def base_of(model: mujoco.MjModel) -> int | None:
     """The one body that travels and carries the motors. Objects and targets have none."""
     motors = actuators_of(model).tolist()
-    driven = {model.body_rootid[x] for motor in motors for x in _driven_bodies(model, motor)}
+    driven = {model.body_rootid[x] for motor in motors for x in driven_bodies(model, motor)}
     bases = [
         body
         for body in range(1, model.nbody)
@@ -97,7 +97,7 @@ def driven_joints(model: mujoco.MjModel, actuator: int) -> list[int]:
     return _on_tendon(model, driven_tendon(model, actuator), _Wrap.mjWRAP_JOINT)
 
 
-def _driven_bodies(model: mujoco.MjModel, actuator: int) -> list[int]:
+def driven_bodies(model: mujoco.MjModel, actuator: int) -> list[int]:
     kind = _Target(int(model.actuator_trntype[actuator]))
     target = int(model.actuator_trnid[actuator, 0])
     if kind == _Target.mjTRN_BODY:

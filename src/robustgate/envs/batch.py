@@ -14,7 +14,7 @@ from gymnasium import Space, spaces
 from robustgate.core.errors import GateError, blame
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.lens import Lens
-from robustgate.envs.physics import Physics
+from robustgate.envs.physics import Physics, Start
 from robustgate.envs.sensors import Sensors, sensors_of
 from robustgate.envs.settings import EnvSpec, FrameStack
 from robustgate.envs.simulator import Episodes, Simulator, Transition
@@ -159,6 +159,14 @@ class EpisodeBatch:
         """Of one of the running episodes."""
         with blame(self._culprit):
             return self._episodes.physics(self.rows[row])
+
+    def begin(self, row: int, start: Start) -> bool:
+        """Change an episode's start before its first step, and return whether anything moved."""
+        self._last_seen.pop(self.rows[row], None)
+        with blame(self._culprit):
+            has_moved = self._episodes.begin(self.rows[row], start)
+        self._watchdog.feed()
+        return has_moved
 
     def schedule(self, row: int) -> np.ndarray | None:
         """Return a running robot's commands: a row for each change, with its time and velocity."""

@@ -8,18 +8,19 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from robustgate.core.errors import GateError, unknown
-from robustgate.envs.camera import Camera
+from robustgate.envs.camera import Camera, Spots
 from robustgate.envs.gl import import_simulator
 from robustgate.envs.gymnasium_physics import DelayLine
 from robustgate.envs.lens import Lens
 from robustgate.envs.model_fields import SharedModel
-from robustgate.envs.physics import Physics
+from robustgate.envs.physics import Physics, Start
 from robustgate.envs.settings import EnvSpec
 from robustgate.envs.simulator import OneCopyEach, Transition
 from robustgate.envs.snapshots import Snapshot
 
 mujoco = import_simulator("mujoco")
 anatomy = import_simulator("robustgate.envs.anatomy")
+starts = import_simulator("robustgate.envs.starts")
 suite = import_simulator("dm_control.suite")
 control = import_simulator("dm_control.rl.control")
 wrapper = import_simulator("dm_control.mujoco.wrapper")
@@ -46,6 +47,7 @@ class DmcEpisode:
         with task.model.recording() as self._edits:
             self._seen = self.env.reset().observation
         self._is_stale = False
+        self._spots: Spots = {}
         # dm_control builds one at every step, and most are repeats or go unread beside a picture.
         self._observed, self.env.task.get_observation = self.env.task.get_observation, _nothing
 
@@ -62,6 +64,14 @@ class DmcEpisode:
         self._is_stale = True
         model, seconds = self.env.physics.model.ptr, self.env.control_timestep()
         return Physics(model, self._data, self._task.base, seconds, lambda x: self._line(x))
+
+    def begin(self, start: Start) -> bool:
+        """Its tasks read their goals from the model, so each rule follows by itself."""
+        physics = self.physics()
+        has_moved = starts.rearrange(physics.model, physics.data, start)
+        self.env.physics.after_reset()  # which leaves the motors out, as at any reset
+        self._seen = None
+        return has_moved
 
     @cached_property
     def _line(self) -> DelayLine:
@@ -92,7 +102,8 @@ class DmcEpisode:
         self._task.model.apply(self._edits)
         terrain = "hfield_data" in self._edits
         state = self._state if self._task.observes_state else {}
-        return {**state, **self._task.camera.observe(self._data, lens, new_terrain=terrain)}
+        frames = self._task.camera.observe(self._data, lens, self._spots, new_terrain=terrain)
+        return {**state, **frames}
 
     @property
     def state(self) -> np.ndarray:

@@ -3,9 +3,9 @@
 import copy
 import os
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import gymnasium
@@ -29,12 +29,16 @@ from robustgate.envs.gymnasium_physics import (
     mujoco_datas,
     require_stable,
 )
+from robustgate.envs.lens import Lens
 from robustgate.envs.masks import Masked
-from robustgate.envs.physics import Physics
+from robustgate.envs.physics import Misfit, Physics, Start
 from robustgate.envs.settings import EnvSpec
-from robustgate.envs.simulator import OneCopyEach, Simulator, Transition
+from robustgate.envs.simulator import NO_START, OneCopyEach, Simulator, Transition
 from robustgate.envs.snapshots import Snapshot
 from robustgate.envs.vector import VectorTask, declares_batches, factory_of
+
+if TYPE_CHECKING:
+    from robustgate.envs.camera import Spots
 
 
 class UndeclaredLimit(TimeLimit):
@@ -90,20 +94,43 @@ class GymnasiumEpisode:
             return np.asarray(inner.render())
 
     def restart(self, seed: int) -> None:
-        self._observation, _ = self._env.reset(seed=seed)
-        self._datas = mujoco_datas(self._env.unwrapped)
+        self._seed = seed
+        self._begun(self._env.reset(seed=seed)[0])
+
+    def begin(self, start: Start) -> bool:
+        if not is_mujoco(self._env):
+            raise Misfit(NO_START)
+        from robustgate.envs.starts import reset_to
+
+        _ = self._task.stepping  # which refuses copies that share one model
+        self._env.close()
+        self._env, self._physics = self._task._make(), None
+        observation, has_moved = reset_to(self._env, start, self._seed, ExitStack())
+        self._begun(observation)
+        return has_moved
+
+    def _begun(self, observation: Any) -> None:
+        self._observation, self._datas = observation, mujoco_datas(self._env.unwrapped)
+        self._spots: Spots = {}
+        if self._task.cameras:
+            self._task.cameras.start(self._env)
 
     def step(self, action: Any) -> Transition:
         self._observation, reward, terminated, truncated, info = self._env.step(action)
         require_stable(self._datas)
         return float(reward), terminated, truncated, info
 
-    def observe(self) -> object:
-        return self._observation
+    def observe(self, lens: Lens | None = None) -> object:
+        if self._task.cameras is None:
+            return self._observation
+        return self._task.cameras.observe(self._env, self._observation, lens, self._spots)
 
     @property
     def state(self) -> np.ndarray | None:
         seen = self._observation
+        if self._task.cameras:  # the task's own observation may leave out what a picture shows
+            data = self._env.unwrapped.data  # type: ignore[attr-defined]
+            return np.concatenate([data.qpos, data.qvel, data.mocap_pos.ravel()])
         return seen.copy() if isinstance(seen, np.ndarray) and seen.ndim == 1 else None
 
     def close(self) -> None:
@@ -130,8 +157,13 @@ class GymnasiumTask(OneCopyEach):
     def __init__(self, spec: EnvSpec) -> None:
         self._spec = spec
         self._wrappers, notes = as_applied(spec)
+        if spec.pixels:  # before the task imports MuJoCo, which then chooses its GL back end
+            from robustgate.envs.gymnasium_cameras import Cameras
         with self._make() as env:
             self.observation_space, self.action_space = env.observation_space, env.action_space
+            self.cameras = Cameras(spec, env) if spec.pixels else None
+            if self.cameras:
+                self.observation_space = self.cameras.observation_space
             self.modules, self.classes, self.source_files = origins_of(env)
             self.notes = [*notes, *remarks_on(env)]
             require_frozen_statistics(env, spec.id, partial(_step_once, env))
@@ -204,6 +236,8 @@ def open_task(spec: EnvSpec) -> Simulator:
         if not declares_batches(spec):
             with suppress(_IsBatched):
                 return GymnasiumTask(spec)
+        if spec.pixels:
+            raise GateError(f"env.pixels cannot render {spec.id}, which is batched")
         return VectorTask(spec)
     except gymnasium.error.Error as error:
         raise GateError(f"cannot build the environment {spec.id}: {error}") from error

@@ -1,5 +1,6 @@
 """Meta-World's 50 tasks: `metaworld/<task>`, with the goal visible and drawn from the seed."""
 
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -7,17 +8,18 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from robustgate.core.errors import GateError, unknown
-from robustgate.envs.camera import Camera
+from robustgate.envs.camera import Camera, Spots
 from robustgate.envs.gl import import_simulator
 from robustgate.envs.gymnasium_physics import DelayLine, laid_in, require_stable
 from robustgate.envs.lens import Lens
 from robustgate.envs.model_fields import SharedModel
-from robustgate.envs.physics import Physics
+from robustgate.envs.physics import Physics, Start
 from robustgate.envs.settings import EnvSpec
 from robustgate.envs.simulator import OneCopyEach, Transition
 from robustgate.envs.snapshots import Snapshot
 
 mujoco = import_simulator("mujoco")
+starts = import_simulator("robustgate.envs.starts")
 TASKS = import_simulator("metaworld.env_dict").ALL_V3_ENVIRONMENTS
 
 STATE_KEY = "state"
@@ -25,11 +27,20 @@ STATE_KEY = "state"
 
 class MetaWorldEpisode:
     def __init__(self, task: "MetaWorldTask", seed: int) -> None:
-        self._task = task
+        self._task, self._seed = task, seed
+        self._spots: Spots = {}
         with task.model.recording() as self._edits:
-            self.env = task.build()
-            self.env.seed(seed)  # reset(seed=) is ignored
-            self.state, _ = self.env.reset()
+            self.state, _ = self._built().reset()
+
+    def _built(self) -> Any:
+        self.env = self._task.build()
+        self.env.seed(self._seed)  # reset(seed=) is ignored
+        return self.env
+
+    def begin(self, start: Start) -> bool:
+        with self._task.model.recording() as self._edits:
+            self.state, has_moved = starts.reset_to(self._built(), start, None, ExitStack())
+        return has_moved
 
     def physics(self) -> Physics:
         self._task.model.lend(self._edits)
@@ -46,10 +57,10 @@ class MetaWorldEpisode:
         return float(reward), terminated, truncated, info
 
     def observe(self, lens: Lens | None = None) -> dict[str, np.ndarray]:
-        if self._task.camera is None:
+        if (camera := self._task.camera) is None:
             return {STATE_KEY: self.state}
         self._task.model.apply(self._edits)
-        return {STATE_KEY: self.state, **self._task.camera.observe(self.env.data, lens)}
+        return {STATE_KEY: self.state, **camera.observe(self.env.data, lens, self._spots)}
 
     def close(self) -> None:
         del self.env

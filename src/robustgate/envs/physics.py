@@ -37,6 +37,18 @@ class Walk:
 
 
 @dataclass(frozen=True)
+class Start:
+    """How an episode's start differs from the one that its task drew."""
+
+    shift: tuple[float, float] = (0.0, 0.0)
+    """The metres in x and y by which the objects and their goals are moved."""
+    pose: tuple[float, ...] = ()
+    """Shares of half of each joint's range, from -1 to 1. A robot uses as many as it needs."""
+    may_turn: bool = True
+    """Whether a shift that does not fit may go in another direction."""
+
+
+@dataclass(frozen=True)
 class Physics:
     """Changes last until the episode ends, and reach no other.
 

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 
 _OPTIONAL = {
-    "pixels": "is for dmc/ and metaworld/ tasks; pass `kwargs` to others",
+    "pixels": "is for dmc/, metaworld/ and Gymnasium MuJoCo tasks; pass `kwargs` to others",
     "wrappers": "are for Gymnasium environments",
     "action_masks": (
         "are for Gymnasium environments, without `flatten`: to join a dict, list "
@@ -73,7 +73,7 @@ def _square(size: object) -> object:
 
 
 class Pixels(Spec):
-    """The cameras of a dm_control or Meta-World task."""
+    """The cameras of a dm_control, Meta-World or Gymnasium MuJoCo task."""
 
     size: Annotated[tuple[Count, Count], BeforeValidator(_square)] = (64, 64)
     camera: int | str | tuple[int | str, ...] | None = None

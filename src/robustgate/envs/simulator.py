@@ -8,12 +8,13 @@ import numpy as np
 from gymnasium import Space
 
 from robustgate.envs.lens import Lens
-from robustgate.envs.physics import Physics, readout_of
+from robustgate.envs.physics import Misfit, Physics, Start, readout_of
 from robustgate.envs.sensors import Layout
 from robustgate.envs.snapshots import Snapshot
 
 Transition = tuple[float, bool, bool, Mapping[str, object]]
 """Reward, terminated, truncated and info, whose numbers and flags are the episode's signals."""
+NO_START = "it needs dm_control, Meta-World or a Gymnasium MuJoCo task that is not batched"
 
 
 class Episodes:
@@ -36,6 +37,10 @@ class Episodes:
     def physics(self, row: int) -> Physics | None:
         """For a fault to change, where MuJoCo runs the episode."""
         return None
+
+    def begin(self, row: int, start: Start) -> bool:
+        """Change the start of an episode that has taken no step, and return whether it moved."""
+        raise Misfit(NO_START)
 
     def readout(self, row: int) -> dict[str, Any] | None:
         """Return a copy of what another program needs to go on from here, under MuJoCo."""
@@ -179,6 +184,10 @@ class _Copies(Episodes):
 
     def physics(self, row: int) -> Physics | None:
         return getattr(self._copies[row], "physics", lambda: None)()
+
+    def begin(self, row: int, start: Start) -> bool:
+        copy = self._copies[row]
+        return copy.begin(start) if hasattr(copy, "begin") else super().begin(row, start)
 
     def picture(self, row: int) -> np.ndarray | None:
         return getattr(self._copies[row], "picture", lambda: None)()

@@ -21,7 +21,7 @@ def _require(package: str, spec: EnvSpec) -> None:
 
 
 class GymnasiumEnv(EnvSpec):
-    TAKES: ClassVar[tuple[str, ...]] = ("wrappers", "action_masks")
+    TAKES: ClassVar[tuple[str, ...]] = ("pixels", "wrappers", "action_masks")
 
     def open(self) -> Simulator:
         from robustgate.envs.gymnasium_suite import open_task

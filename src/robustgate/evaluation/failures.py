@@ -17,7 +17,7 @@ import numpy as np
 from robustgate.core.isolation import isolated
 from robustgate.envs.batch import Environment, EpisodeBatch
 from robustgate.envs.outcomes import ViolationRule
-from robustgate.envs.physics import Physics
+from robustgate.envs.physics import Physics, Start
 from robustgate.envs.watchdog import Watchdog
 from robustgate.evaluation.blocks import lanes_for
 from robustgate.evaluation.playing import Playing
@@ -123,6 +123,13 @@ class _TracedBatch(EpisodeBatch):
             if seed in onsets:
                 start = self._episodes.readout(place)
                 trails[seed] = self._trails[place] = _Trail(start, lead, onsets[seed])
+
+    def begin(self, row: int, start: Start) -> bool:
+        has_moved = super().begin(row, start)
+        if trail := self._trails.get(self.rows[row]):
+            trail.start = self._episodes.readout(self.rows[row])
+            trail.before_failure = trail.recent[0] = (0, trail.start)
+        return has_moved
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         running = {place: self._trails[place] for place in self.rows if place in self._trails}

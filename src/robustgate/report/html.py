@@ -49,6 +49,12 @@ _FAMILIES = {
         *("blur", "resize", "jitter", "brightness", "contrast", "occlusion", "jpeg"),
         *("camera_shift", "lighting"),
     ),
+    "a changed scene, if it handles objects": (
+        "colours",
+        "distractors",
+        "object_shift",
+        "start_pose",
+    ),
 }
 _SCENE_FAMILIES = {
     "text in the image": ("figstep",),

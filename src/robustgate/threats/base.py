@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from robustgate.envs.batch import Environment, EpisodeBatch
     from robustgate.envs.episode_stats import EpisodeStats
     from robustgate.envs.lens import Lens
+    from robustgate.envs.physics import Start
     from robustgate.envs.settings import SuccessRule
     from robustgate.policy.controller import Controller, Timestep
     from robustgate.policy.player import Turn
@@ -142,6 +143,10 @@ class Hooks:
         """What the episode's picture is rendered through, before any `observation` sees it."""
         return lens
 
+    def start(self, start: Start, episode: int) -> Start:
+        """How the episode begins. It is asked once, before the first observation."""
+        return start
+
     def action(self, timestep: Timestep, actions: np.ndarray) -> np.ndarray:
         """What the environment receives in place of the victim's actions, which are a copy."""
         return actions
@@ -213,6 +218,8 @@ class Threat(Named):
     PHRASE: ClassVar[str] = "under {name} at {amount}"
     """How a report's sentence begins."""
     IF_UNCHANGED: ClassVar[str] = "changed nothing. Its severity may round to nothing."
+    IF_SPARED: ClassVar[str] = ""
+    """Why it leaves some episodes alone, and what to do, if its timing is not the cause."""
     DRAWN: ClassVar[Mapping[str, str | None]] = {}
     """What a sentence calls each of its draws, with the key that fixes it."""
     IS_CLIMBED_BY_STEPS: ClassVar[bool] = False

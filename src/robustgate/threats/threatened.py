@@ -19,6 +19,7 @@ from robustgate.core.noise import Noise
 from robustgate.envs.batch import EpisodeBatch
 from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.lens import Lens
+from robustgate.envs.physics import Start
 from robustgate.policy.choices import IMPOSSIBLE
 from robustgate.policy.controller import Controller, Memory, Timestep
 from robustgate.policy.player import Player, Turn, take_turn
@@ -68,6 +69,7 @@ class _Progress:
     """By part and episode, the steps that were scheduled, changed, and without a gradient."""
     began: np.ndarray
     steps: int = 0
+    has_begun: bool = False
     has_acted: bool = False
     clean_filters: tuple[Any, ...] = ()
     due: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
@@ -244,6 +246,9 @@ class Threatened:
         Rows that are not `reading` are neither rendered nor attacked.
         """
         now, victim = self._now, self._victim
+        if not now.has_begun:
+            now.has_begun = True
+            self._rearrange([stage for stage in now.stages if stage.uses("start")])
         episodes = np.array(self.rows)
         paused = self._pause(episodes)
         reading = reading if reading is None else reading & ~paused
@@ -281,6 +286,22 @@ class Threatened:
         if self._victim:
             self._victim.paused, self._victim.last_turn = paused, None
         return paused
+
+    def _rearrange(self, stages: Sequence[_Stage]) -> None:
+        """All parts that change an episode's start make one change together."""
+        now, temporal = self._now, self._schedule.temporal
+        if temporal.name != "full" and any(stage.part == self._outer for stage in stages):
+            name = self._parts[-1].short_name
+            raise GateError(f"{name} acts once, before the first step, so leave out `temporal`")
+        for row, episode in enumerate(self.rows if stages else ()):
+            start, own = Start(), [stage for stage in stages if stage.episodes[episode]]
+            for stage in own:
+                start = stage.hooks.start(start, episode)
+            if own and self._batch.begin(row, start):
+                parts = [stage.part for stage in own]
+                now.counts[parts, episode, 1] += 1
+                now.began[parts, episode] = 0
+                now.has_acted |= self._outer in parts
 
     def _perturbed(
         self, stage: _Stage, timestep: Timestep, due: np.ndarray, lenses: dict[int, Lens]

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,9 +17,9 @@ from robustgate.envs.batch import Environment
 from robustgate.envs.chain import layers_of
 from robustgate.envs.gymnasium_physics import Stepping, is_mujoco, known_step, laid_in
 from robustgate.envs.model_fields import Edits, ModelFields
-from robustgate.envs.physics import Physics
+from robustgate.envs.physics import Misfit, Physics, Start
 from robustgate.envs.settings import EnvSpec
-from robustgate.envs.simulator import Episodes, Simulator, Transition
+from robustgate.envs.simulator import NO_START, Episodes, Simulator, Transition
 from robustgate.envs.wrapper_roles import Role, role_of
 from robustgate.wrappers.robots import Robots
 
@@ -28,7 +29,7 @@ _FORCES = ("xfrc_applied", "qfrc_applied")
 
 
 class View(Simulator):
-    """The team's environment as it stands. It never resets, steps or closes that environment."""
+    """The team's environment as it stands. It never steps or closes that environment."""
 
     def __init__(
         self, env: Any, observation_space: Space, action_space: Space, inner: "View | None" = None
@@ -41,7 +42,7 @@ class View(Simulator):
         self.modules = [type(layer).__module__ for layer in layers_of(env)]
         self.observation: Any = None
         self.action: Any = None
-        self.is_starting = False
+        self.is_starting = self.is_in_a_vector = False
         self.undoings: list[Callable[[Any], object]] = inner.undoings if inner else []
         """Each takes back one change that a fault made to the unwrapped environment.
 
@@ -166,6 +167,15 @@ class _Live(Episodes):
             self._before = self._fields.read(), forces
         return self._physics
 
+    def begin(self, row: int, start: Start) -> bool:
+        """Reset the task once more, since each of its wrappers must see the new start."""
+        from robustgate.envs.starts import reset_to
+
+        view, undo = self._view, ExitStack()
+        view.observation, has_moved = reset_to(view.env, start, None, undo)
+        view.undoings.append(lambda _: undo.close())
+        return has_moved
+
     def step(self, rows: Sequence[int], actions: np.ndarray) -> Iterable[Transition]:
         # Only faults have run since `physics`, so the team's own edits are never taken back.
         if self._before:
@@ -226,6 +236,15 @@ class _Trial(_Live):
 
     def physics(self, row: int) -> Physics | None:
         return self._physics
+
+    def begin(self, row: int, start: Start) -> bool:
+        if self._view.is_in_a_vector:
+            raise Misfit(
+                "wrap each copy: make_vec(..., wrappers=[lambda env: Threatened(env, ...)])"
+            )
+        if not is_mujoco(self._view.env):
+            raise Misfit(NO_START)
+        return False
 
     def observe(self, rows: Sequence[int]) -> Sequence[object]:
         self._started()

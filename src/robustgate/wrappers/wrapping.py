@@ -115,6 +115,8 @@ class _ThreatenedVector(VectorWrapper):
         else:
             tasks = inner.envs if isinstance(inner, SyncVectorEnv) else [inner] * env.num_envs
             views = [_view_of(task, *spaces) for task in tasks]
+            for view in views:
+                view.is_in_a_vector = True
         ordeals = Ordeals(views[0], requirement, keys, failures, replay)
         self._rows = [_Row(view, ordeals) for view in views]
         if isinstance(inner, SyncVectorEnv):
@@ -233,7 +235,9 @@ class _Row:
             return observation
         sensors = self.view.environment.sensors
         with torch.no_grad():
-            clean, received = sensors.flatten([observation])[0], self._episode.observe()[0]
+            received = self._episode.observe()[0]
+        observation = self.view.observation  # a fault may have changed the start
+        clean = sensors.flatten([observation])[0]
         self.received = copy.deepcopy(observation)
         for sensor in sensors.parts:
             if (received[sensor.span] != clean[sensor.span]).any():

@@ -1,19 +1,25 @@
-"""Faults of the camera and the lights, for which the scene is drawn again."""
+"""Faults of the cameras, the lights and the scene's looks, for which it is drawn again."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
-from robustgate.config.base import KeyFault
+import numpy as np
+from pydantic import BeforeValidator, StrictStr
+
+from robustgate.config.base import KeyFault, as_list
+from robustgate.envs.lens import Distractor, Lens, Paint
 from robustgate.threats.base import SHARE, THREATS, Context, Draw, Hooks
+from robustgate.threats.camera import OfCameras
 from robustgate.threats.faults.base import Fault
 
 if TYPE_CHECKING:
     from robustgate.core.noise import Noise
-    from robustgate.envs.lens import Lens
+
+_COLOURS, _MOST_DISTRACTORS = 32, 20
 
 
 class _SceneFault(Fault):
@@ -21,11 +27,22 @@ class _SceneFault(Fault):
 
     def reset(self, context: Context, noise: Noise) -> Hooks:
         if not (context.environment and context.environment.spec.pixels):
-            raise self.refusal(context, "the victim sees no picture that `env.pixels` renders")
-        (draws,) = self.drawn(context, noise).values()
-        return _Filming(lambda lens, episode: self.fitted(lens, context.budget, draws[episode]))
+            why = "the victim sees no picture that `env.pixels` renders"
+            if context.controller.sensors.images:
+                why += (
+                    ". A task's own pictures cannot be drawn again. For a MuJoCo task, turn them "
+                    "off and name its cameras under `env.pixels`"
+                )
+            raise self.refusal(context, why)
+        drawn = self.drawn(context, noise)
 
-    def fitted(self, lens: Lens, severity: float, draw: float) -> Lens:
+        def fit(lens: Lens, episode: int) -> Lens:
+            return self.fitted(lens, context, {name: x[episode] for name, x in drawn.items()})
+
+        return _Filming(fit)
+
+    def fitted(self, lens: Lens, context: Context, drawn: Mapping[str, np.ndarray]) -> Lens:
+        """`drawn` has the draws of one episode."""
         raise NotImplementedError
 
 
@@ -37,7 +54,7 @@ class _Filming(Hooks):
         return self._fit(lens, episode)
 
 
-class CameraShift(_SceneFault):
+class CameraShift(OfCameras, _SceneFault):
     PHRASE: ClassVar[str] = "with its camera turned by {amount}"
     DRAWN: ClassVar[Mapping[str, str | None]] = {"direction": None}
     UNIT: ClassVar[str] = "in degrees, up to 180"
@@ -48,11 +65,14 @@ class CameraShift(_SceneFault):
             raise KeyFault(key, f"the severity of {self.name} is {self.UNIT}, not {budget:g}")
 
     def draws(self, context: Context) -> Mapping[str, Draw]:
-        return {"direction": Draw(0, 360, wraps=True)}
+        return {"direction": Draw(0, 360, self.draw_size(context), wraps=True)}
 
-    def fitted(self, lens: Lens, severity: float, draw: float) -> Lens:
-        towards = 2 * math.pi * (draw / 360)
-        return replace(lens, turn=lens.turn + math.radians(severity), towards=towards)
+    def fitted(self, lens: Lens, context: Context, drawn: Mapping[str, np.ndarray]) -> Lens:
+        directions = np.atleast_1d(drawn["direction"])
+        for picture, degrees in zip(self.pictures(context), directions, strict=True):
+            turn, towards = math.radians(context.budget), 2 * math.pi * (degrees / 360)
+            lens = lens.changed_for(str(picture.key), turn=turn, towards=towards)
+        return lens
 
 
 class Lighting(_SceneFault):
@@ -63,8 +83,52 @@ class Lighting(_SceneFault):
     def draws(self, context: Context) -> Mapping[str, Draw]:
         return {"side": Draw(-1, 1)}
 
-    def fitted(self, lens: Lens, severity: float, draw: float) -> Lens:
-        return replace(lens, light=lens.light * (1 - severity if draw < 0 else 1 + severity))
+    def fitted(self, lens: Lens, context: Context, drawn: Mapping[str, np.ndarray]) -> Lens:
+        factor = 1 - context.budget if drawn["side"] < 0 else 1 + context.budget
+        return replace(lens, light=lens.light * factor)
 
 
-THREATS.update(camera_shift=CameraShift, lighting=Lighting)
+def _names(value: object) -> object:
+    return () if value in (None, (), []) else as_list(value)
+
+
+class Colours(_SceneFault):
+    """Every surface goes from its own colour and texture towards a colour that is drawn for it."""
+
+    PHRASE: ClassVar[str] = "with the scene's colours changed by {amount}"
+    DRAWN: ClassVar[Mapping[str, str | None]] = {"colours": None}
+    UNIT: ClassVar[str] = SHARE
+
+    keep: Annotated[tuple[StrictStr, ...], BeforeValidator(_names)] = ()
+    """The bodies, geoms and sites whose colour is part of the task."""
+
+    def draws(self, context: Context) -> Mapping[str, Draw]:
+        return {"palette": Draw(0, 1, 3 * _COLOURS)}
+
+    def fitted(self, lens: Lens, context: Context, drawn: Mapping[str, np.ndarray]) -> Lens:
+        return replace(lens, paint=Paint(context.budget, tuple(drawn["palette"]), self.keep))
+
+
+class Distractors(_SceneFault):
+    """Each camera sees up to 20 shapes that take no part in the task."""
+
+    PHRASE: ClassVar[str] = f"with {{amount}} of {_MOST_DISTRACTORS} distractors in view"
+    DRAWN: ClassVar[Mapping[str, str | None]] = {"places": None, "looks": None}
+    UNIT: ClassVar[str] = SHARE
+
+    @property
+    def severity_step(self) -> float:
+        return 1 / _MOST_DISTRACTORS
+
+    def draws(self, context: Context) -> Mapping[str, Draw]:
+        return {part.name: Draw(0, 1, _MOST_DISTRACTORS) for part in fields(Distractor)}
+
+    def fitted(self, lens: Lens, context: Context, drawn: Mapping[str, np.ndarray]) -> Lens:
+        count = math.ceil(round(context.budget * _MOST_DISTRACTORS, 9))
+        rows = np.column_stack([drawn[part.name] for part in fields(Distractor)])[:count]
+        return replace(lens, distractors=tuple(Distractor(*row) for row in rows.tolist()))
+
+
+THREATS.update(
+    camera_shift=CameraShift, lighting=Lighting, colours=Colours, distractors=Distractors
+)
