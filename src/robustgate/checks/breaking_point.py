@@ -141,8 +141,8 @@ class BreakingPoint(Requirement):
         has_pixels = bool(runner.shipped.sensors.images)
         coarse, is_trained = self.severities(has_pixels), self.attack.training_steps(has_pixels)
         # A search covers the milder severities only of the part that it aims.
-        is_unscouted = self.range is None or is_trained or self._every_step
-        if is_unscouted or (self.is_costly and not self.attack.is_aimed):
+        is_unscouted = is_trained or self._every_step
+        if self.range is None or is_unscouted or (self.is_costly and not self.attack.is_aimed):
             return Order(coarse)
         rungs, glance = self._rungs(has_pixels), scouting(self.holds, runner)
         if not self.is_costly:
