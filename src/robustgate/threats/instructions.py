@@ -54,6 +54,7 @@ if TYPE_CHECKING:
 _OWN, _TARGET = "{instruction}", "{target}"
 _UNRELATED = ("fold the towel and put it in the basket", "pour the water into the glass")
 _SAMPLED_EPISODES = 16
+_TEXT_KEYS = {"texts", "text", "target", "other"}
 _KEYBOARD = ("1234567890", "qwertyuiop", "asdfghjkl", "zxcvbnm")
 
 Rewrite = Callable[[str, int], str]
@@ -75,10 +76,9 @@ class InstructionThreat(ObservationThreat):
     @property
     def label(self) -> str:
         """Texts are too long for an id, so a digest stands for them."""
-        written = self.written()
-        if isinstance(written, str):
-            return written
-        return f"{self.name}_{digest(json.dumps(written, sort_keys=True))[:6]}"
+        texts = self.model_dump(mode="json", include=_TEXT_KEYS, exclude_defaults=True)
+        plain = self.model_copy(update={key: self.default_of(key) for key in texts})
+        return f"{plain.label}_{digest(json.dumps(texts))[:6]}" if texts else super().label
 
     def language_controls(self) -> dict[str, Threat]:
         def told(text: str | None) -> Threat:
