@@ -15,6 +15,7 @@ from robustgate.core.errors import GateError
 from robustgate.core.noise import Noise
 from robustgate.envs.batch import Environment, EpisodeBatch
 from robustgate.envs.camera import Camera
+from robustgate.evaluation.records import Condition
 from robustgate.formats.lerobot.task import known_instruction
 from robustgate.policy.player import Player
 from robustgate.policy.trees import join_rows
@@ -457,3 +458,17 @@ def test_a_hub_id_is_downloaded(act, tmp_path, monkeypatch, written):
         assert loaded(written, bench()).spec.checkpoint == act
     assert download.call_args.args == ("team/reach",)
     assert download.call_args.kwargs["revision"] == (written.partition("@")[2] or None)
+
+
+def test_a_late_ensemble_is_what_lerobots_ensembler_held_for_that_step(tmp_path):
+    runner, steps = gate(save(tmp_path, **ENSEMBLED), bench())._session.runner, []
+    late = {"name": "inference_delay", "client": "async", "step_ms": 10}
+    threat = {"attack": late, "objective": None, "temporal": "full", "budget": 20}
+    runner.watch(Condition(threat=threat), range(1), steps.append)
+    (policy, preprocess, postprocess), env = as_lerobot_loads(tmp_path), Bench()
+    observation = env.reset(seed=0)[0]
+    for now, later in zip(steps, steps[2:], strict=False):
+        policy.select_action(preprocess(preprocess_observation(observation) | {"task": [""]}))
+        held = postprocess(policy.temporal_ensembler.ensembled_actions[:, 1])
+        np.testing.assert_allclose(later.actions, held, atol=1e-4)
+        observation = env.step(now.actions[0])[0]
