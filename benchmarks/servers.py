@@ -98,6 +98,7 @@ def verdicts(case: str, runs: int, is_wired: bool) -> Counter[str]:
 if __name__ == "__main__":
     total = int(sys.argv[1])
     for name in CASES:
-        found = verdicts(name, total, "wire" in sys.argv)
-        high = rate_interval(found["pass"], total, 0.05).high
+        runs = -(-total // 10) if "should pass" in name else total
+        found = verdicts(name, runs, "wire" in sys.argv)
+        high = rate_interval(found["pass"], runs, 0.05).high
         print(f"{name}: {dict(found)}; the chance of a pass is under {high:.1%}", flush=True)

@@ -421,7 +421,7 @@ def test_a_server_that_names_another_revision_is_refused():
 
 
 @slow
-def test_a_second_run_asks_again_and_the_reports_name_the_revision(project):
+def test_a_second_run_asks_again_and_the_reports_name_the_revision(project, capsys):
     gain = [1.0]
     with openpi(lambda *given: tracking(*given, gain[0])) as url:
         victim = served(url, revision="pi0-step-30000")
@@ -431,8 +431,12 @@ def test_a_second_run_asks_again_and_the_reports_name_the_revision(project):
         assert first.status == 0, first.output
         for name in ("index.html", "summary.md", "results.json"):
             assert "pi0-step-30000" in (project.folder / "reports" / name).read_text()
+        assert "calls: " in first.output and "self_contained" not in first.output
         gain[0] = -1.0
         assert list(project.run().verdicts.values()) == ["fail"]
+        gain[0] = 0.5
+        assert main(["replay", "clean_return", "--reports", str(project.folder / "reports")]) == 0
+    assert "another episode from the same start" in capsys.readouterr().out
 
 
 @slow

@@ -235,8 +235,8 @@ class Session:
         counted = {"failures": len(failures)} if failures else {}
         if calls := Controller.calls - calls_before:
             counted["calls"] = calls
-            remote = ", besides those from the cluster" if self._cluster else ""
-            notes = (*notes, f"this check made {calls:,} calls to the victim{remote}.")
+        if calls and getattr(finding.details, "gradient_free", False):
+            notes = (*notes, f"{result.id} took {calls:,} calls to the victim from this machine.")
         return replace(
             result,
             **plain(vars(finding.interval) if finding.interval else {}),

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from robustgate.config.base import variable_name
 from robustgate.core.errors import GateError, blame
 from robustgate.core.output import write_whole
-from robustgate.formats.server.settings import checked_address, is_address, require_server_extra
+from robustgate.formats.server.keys import checked_address, is_address, require_server_extra
 
 if TYPE_CHECKING:
     from robustgate.tools.scaffold.project import Scaffold

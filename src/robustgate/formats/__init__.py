@@ -3,7 +3,7 @@
 from robustgate.formats import builtin, python
 from robustgate.formats.base import FORMATS
 from robustgate.formats.lerobot.spec import LeRobotSpec
-from robustgate.formats.server.settings import ServerSpec
+from robustgate.formats.server.spec import ServerSpec
 
 # `init` asks in this order, and those that go by their weights' names refuse any other file.
 FORMATS.update(

@@ -123,6 +123,8 @@ def _asides(run: Run) -> Iterator[str]:
     if reused := sum(use["reused"] for use in uses):
         blocks = sum(use["blocks"] for use in uses)
         yield f"cache: {reused} of {blocks} measurements came from earlier runs"
+    if calls := sum(result.provenance.get("calls", 0) for result in run.results):
+        yield f"calls: {calls:,} from this machine, to victims that cannot be seeded"
     if parts := sorted({use["undeclared"] for use in uses if "undeclared" in use}):
         yield (
             f"cache: later runs will measure again whatever involves {', '.join(parts)}. If your "

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from robustgate.core.errors import GateError
 from robustgate.core.project import digest
-from robustgate.formats.server.settings import ServerSpec
+from robustgate.formats.server.keys import ServerKeys
 from robustgate.formats.server.wire import LOOPBACK, PROTOCOLS, Connection, LineFault
 from robustgate.policy.controller import Controller
 
@@ -46,7 +46,7 @@ def _close_all(connections: list[Connection]) -> None:
 
 
 class Client:
-    def __init__(self, spec: ServerSpec, task: str) -> None:
+    def __init__(self, spec: ServerKeys, task: str) -> None:
         self.spec, self._task = spec, task
         self.is_stateful, self.is_exclusive = spec.stateful, spec.max_batch == 1
         """An exclusive server gets one connection at a time, from all processes of this machine."""

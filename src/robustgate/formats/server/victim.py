@@ -17,8 +17,8 @@ from robustgate.envs.batch import Environment, EpisodeBatch
 from robustgate.envs.sensors import PIXEL_LEVELS
 from robustgate.formats.inputs import Feature, Wiring, sensors_by_key
 from robustgate.formats.server.client import NO_QUESTIONS, Client, Request
+from robustgate.formats.server.keys import ServerKeys
 from robustgate.formats.server.memory import probe_memory
-from robustgate.formats.server.settings import ServerSpec
 from robustgate.formats.server.wire import PROTOCOLS, Connection, LineFault, protocol_at, quoted
 from robustgate.policy.choices import is_discrete, sizes_of
 from robustgate.policy.protocol import Decision, Observation
@@ -43,7 +43,7 @@ def _default_inputs(protocol: str, environment: Environment) -> dict[str, tuple[
     return inputs
 
 
-def _wiring(spec: ServerSpec, environment: Environment) -> Wiring:
+def _wiring(spec: ServerKeys, environment: Environment) -> Wiring:
     inputs = dict(spec.inputs or _default_inputs(spec.protocol, environment))
     texts = [key for key, sensor in sensors_by_key(environment).items() if sensor.is_text]
     prompts = ["instruction"] if "instruction" in texts else texts
@@ -55,7 +55,7 @@ def _wiring(spec: ServerSpec, environment: Environment) -> Wiring:
 class Translator:
     """Writes a task's observations as requests, and reads replies as its actions."""
 
-    def __init__(self, spec: ServerSpec, environment: Environment) -> None:
+    def __init__(self, spec: ServerKeys, environment: Environment) -> None:
         self._spec, self.wiring = spec, _wiring(spec, environment)
         self.space: Space = environment.actions
         self.size = math.prod(self.space.shape or ())
@@ -271,7 +271,7 @@ def _greeted(client: Client) -> Connection:
     return client.connect()  # it may only be busy
 
 
-def _require_revision(spec: ServerSpec, metadata: Mapping[str, Any]) -> None:
+def _require_revision(spec: ServerKeys, metadata: Mapping[str, Any]) -> None:
     if spec.revision and (served := str(metadata.get("revision", spec.revision))) != spec.revision:
         raise GateError(
             f"`revision` is {spec.revision}, and the server at {spec.url} says that it serves "
@@ -279,7 +279,7 @@ def _require_revision(spec: ServerSpec, metadata: Mapping[str, Any]) -> None:
         )
 
 
-def load_served(spec: ServerSpec, environment: Environment) -> Served:
+def load_served(spec: ServerKeys, environment: Environment) -> Served:
     translator = Translator(spec, environment)
     real, *script, other = _probes(translator, environment)
     prompt = real.get(PROTOCOLS[spec.protocol].PROMPT)

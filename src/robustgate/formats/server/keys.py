@@ -1,11 +1,8 @@
 """The keys of a victim that is served."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
@@ -14,9 +11,6 @@ from robustgate.config.base import Count, KeyFault, Positive, VariableName, one_
 from robustgate.core.errors import GateError
 from robustgate.formats.base import VictimSpec
 from robustgate.formats.inputs import Inputs
-
-if TYPE_CHECKING:
-    from robustgate.envs.batch import Environment
 
 
 def is_address(text: str) -> bool:
@@ -59,7 +53,7 @@ _NestedInputs = Annotated[
 ]
 
 
-class ServerSpec(VictimSpec):
+class ServerKeys(VictimSpec):
     protocol: Annotated[str, one_of("protocol", ("openpi", "vla_eval"))]
     url: Annotated[str, AfterValidator(checked_address)]
     revision: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
@@ -79,15 +73,3 @@ class ServerSpec(VictimSpec):
         if self.self_contained:
             raise KeyFault("self_contained", "a server's episodes are never cached. Remove this.")
         return self
-
-    def with_checkpoint(self, candidate: Path) -> Self:
-        raise ValueError(
-            "a server has no checkpoint for a candidate to replace. Serve the candidate, and give "
-            "its `url` and `revision`"
-        )
-
-    def load(self, environment: Environment) -> object:
-        require_server_extra()
-        from robustgate.formats.server.victim import load_served
-
-        return load_served(self, environment)
