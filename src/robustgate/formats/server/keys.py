@@ -36,7 +36,7 @@ def _flattened(inputs: object) -> object:
     """Turn `images: {front: x}` into `images[front]: x`, since a key may hold dots or slashes."""
     if not isinstance(inputs, Mapping):
         return inputs
-    flat = {}
+    flat: dict[object, object] = {}
     for name, sources in inputs.items():
         if isinstance(sources, Mapping) and sources:
             flat |= {f"{name}[{key}]": inner for key, inner in sources.items()}
