@@ -56,7 +56,7 @@ class Cameras:
         model, assets = task.model, 0
         planes = model.geom_size[model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)]
         for array in (planes, *(getattr(model, name) for name in _UPLOADED)):
-            assets = zlib.crc32(np.ascontiguousarray(array), assets)
+            assets = zlib.crc32(array.tobytes(), assets)
         if (camera := self._by_assets.get(assets)) is None:
             renderer = getattr(task, "mujoco_renderer", None)
             default = getattr(renderer, "camera_id", 0 if model.ncam else -1)

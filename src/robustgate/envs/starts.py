@@ -182,10 +182,11 @@ class _Scene:
         return axis * np.copysign(np.linalg.norm(shift), shift @ axis)
 
     def _in_reach(self, before: np.ndarray, after: np.ndarray) -> bool:
-        """An arm reaches as far as its links are long."""
+        """An arm reaches as far as its links and its slides are long."""
         model, posed = self._model, self._posed()
         joints = np.flatnonzero(self._is_robot[model.jnt_bodyid])
-        if not len(joints) or np.isin(model.jnt_type[joints], (_FREE, _SLIDE)).any():
+        slides = joints[np.isin(model.jnt_type[joints], (_FREE, _SLIDE))]
+        if not len(joints) or not model.jnt_limited[slides].all():
             return True
         reach = 0.0
         for geom in np.flatnonzero(self._is_robot[model.geom_bodyid]):
@@ -193,9 +194,9 @@ class _Scene:
             chain = [*posed.xanchor[np.isin(model.jnt_bodyid, line)], posed.geom_xpos[geom]]
             length = np.linalg.norm(np.diff(chain, axis=0), axis=1).sum()
             reach = max(reach, length + model.geom_rbound[geom])
-        shoulders = posed.xanchor[
-            joints[np.diff(model.body_rootid[model.jnt_bodyid[joints]], prepend=-1) != 0]
-        ]
+        reach += np.ptp(model.jnt_range[slides], axis=1).sum()
+        _, firsts = np.unique(model.body_rootid[model.jnt_bodyid[joints]], return_index=True)
+        shoulders = posed.xanchor[joints[firsts]]
         old, new = (np.linalg.norm(x[:, None] - shoulders, axis=2).min(1) for x in (before, after))
         return bool((new <= np.maximum(old, reach)).all())
 
@@ -295,7 +296,8 @@ def _reset_sawyer(
         env.np_random.bit_generator.state = chance
         shift, low, high = np.array([*variant.shift, 0]), env.mocap_low, env.mocap_high
         model.body_pos[furniture] += shift
-        changes = {"_get_state_rand_vec": lambda: (draw().reshape(-1, 3) + shift).ravel()}
+        changes: dict[str, Any] = {}
+        changes["_get_state_rand_vec"] = lambda: (draw().reshape(-1, 3) + shift).ravel()
         if has_hole:
             changes["goal"] = env.goal + shift
         if variant.pose:
