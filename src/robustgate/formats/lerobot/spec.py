@@ -96,8 +96,9 @@ class LeRobotSpec(VictimSpec):
         return folder
 
     def load(self, environment: Environment) -> object:
-        from robustgate.formats.lerobot.victim import load
-
         saved = SavedPolicy(self.checkpoint)
         wanted, inputs = wanted_inputs(saved, self.inputs, self.absent_cameras)
-        return load(saved, wired(saved, wanted, inputs, environment), environment, self.trust)
+        wiring = wired(saved, wanted, inputs, environment)  # before LeRobot's slow import
+        from robustgate.formats.lerobot.victim import load
+
+        return load(saved, wiring, environment, self.trust)

@@ -196,7 +196,7 @@ def wired(
         by_name = (_by_convention(alias, feature, environment) for alias in _names(name, saved))
         keys = next(filter(None, by_name), [])
         if name not in inputs and len(keys) != 1:
-            example = "KEY" if feature.is_image else f"'KEY[0:{feature.shape[0]}]'"
+            example = "KEY" if feature.is_image else '"KEY[FROM:TO]"'
             raise GateError(
                 f"the policy reads {name} ({feature}), and {_offered(environment)}. "
                 f"{'Several' if keys else 'None'} of these go by that name. Add it to the task, or "

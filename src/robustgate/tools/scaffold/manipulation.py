@@ -12,7 +12,7 @@ from robustgate.tools.scaffold.trial import Trial
 _FORMATS = ("lerobot", "server")
 _SHARE_OF_MEASURED, _PLACEHOLDER = 0.75, 50
 _DELAY = 100  # ms
-_SCENE = {"colours": "30%", "distractors": "30%", "object_shift": "0.02", "start_pose": "0.02"}
+_SCENE = {"colours": "30%", "distractors": "30%", "object_shift": "20%", "start_pose": "10%"}
 _HEADER = """\
 episodes: {{min: 16, max: 128}}
 requirements:
