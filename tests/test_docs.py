@@ -30,7 +30,7 @@ def blocks(page, language):
     [
         pytest.param(text, id=f"{page.stem}-{number}")
         for page in PAGES
-        if page.stem not in ("ci", "extending")
+        if page.stem not in ("ci", "extending", "tutorial-lerobot")
         for number, text in enumerate(blocks(page, "yaml"))
     ],
 )

@@ -34,9 +34,8 @@ def output_of(command, folder):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", ["tutorial-robot", "tutorial-pixels"])
-def test_a_tutorial_prints_what_it_shows(tmp_path, page):
-    (tmp_path / "fixtures").symlink_to(ROOT / "fixtures")
+def followed(page, tmp_path):
+    """Return the verdicts of the page's runs."""
     text, verdicts = (ROOT / f"docs/{page}.md").read_text(), []
     for language, block in re.findall(r"^```(yaml|python|console)\n(.*?)^```", text, re.S | re.M):
         if language != "console":
@@ -49,7 +48,19 @@ def test_a_tutorial_prints_what_it_shows(tmp_path, page):
             printed = map(shape, output.splitlines())  # consumed in order
             assert all(shape(line) in printed for line in shown), output
             verdicts += re.findall(r"^verdict: (\w+)", output, re.M)
+    return verdicts
+
+
+@pytest.mark.parametrize("page", ["tutorial-robot", "tutorial-pixels"])
+def test_a_tutorial_prints_what_it_shows(tmp_path, page):
+    (tmp_path / "fixtures").symlink_to(ROOT / "fixtures")
+    verdicts = followed(page, tmp_path)
     assert (verdicts[0], verdicts[-1]) == ("fail", "pass")
+
+
+def test_the_lerobot_tutorial_needs_no_clone(tmp_path):
+    pytest.importorskip("lerobot")
+    assert followed("tutorial-lerobot", tmp_path) == ["fail"]
 
 
 def test_the_readme_shows_the_first_tutorials_file_and_run():

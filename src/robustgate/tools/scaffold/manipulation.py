@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from robustgate.core.errors import GateError
 from robustgate.envs.outcomes import success_flag, successes
 from robustgate.threats import THREATS
+from robustgate.threats.faults.inference import InferenceDelay
 from robustgate.tools.scaffold.trial import Trial
 
 _FORMATS = ("lerobot", "server")
 _SHARE_OF_MEASURED, _PLACEHOLDER = 0.75, 50
-_DELAY = 100  # ms
+_DELAY = "100"  # ms
 _SCENE = {"colours": "30%", "distractors": "30%", "object_shift": "20%", "start_pose": "10%"}
 _HEADER = """\
 episodes: {{min: 16, max: 128}}
@@ -67,8 +69,9 @@ def manipulation_gate(trial: Trial, attacks: Sequence[str]) -> ManipulationGate 
             return None
         succeeded = int(successes(rule, flag, trial.episodes).sum())
     faults = {}
-    if step := environment.simulator.control_dt:  # a shorter delay than a step may change nothing
-        faults["inference_delay"] = f"{max(_DELAY, 1000 * step * spec.env.action_repeat):g}"
+    with suppress(GateError):  # the task may not say how long a step takes
+        InferenceDelay(name="inference_delay").with_severity_step(environment)
+        faults["inference_delay"] = _DELAY
     if spec.env.pixels:
         faults |= _SCENE
     faults = {name: size for name, size in faults.items() if name in THREATS}
