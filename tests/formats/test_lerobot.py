@@ -345,7 +345,10 @@ def test_pusht_runs_as_lerobot_runs_it(tmp_path, features, obs_type):
     config = PushtEnvConfig(episode_length=9, obs_type=obs_type)
     env = gymnasium.make(config.gym_id, **config.gym_kwargs)
     theirs = played_by_lerobot(as_lerobot_loads(tmp_path), env, 4, 9)
-    np.testing.assert_allclose(played(runner.loaded, [4]), theirs, atol=1e-4)
+    victim, kind = runner.loaded, type(env.unwrapped)
+    with patch.object(kind, "_render", autospec=True, side_effect=kind._render) as render:
+        np.testing.assert_allclose(played(victim, [4]), theirs, atol=1e-4)
+    assert render.call_count == (len([0, 4, 8]) if "pixels" in obs_type else 0)
     assert runner.loaded.environment.simulator.control_dt == pytest.approx(1 / config.fps)
     assert pushing.success_rate().measure().value == 0  # and no error: it finds the flag
 

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from robustgate.core.errors import GateError
 from robustgate.core.imports import import_object
@@ -153,6 +153,36 @@ class MaskedEpisode(GymnasiumEpisode):
         return self._env.permitted(action, self._steps)
 
 
+class PushTEpisode(GymnasiumEpisode):
+    """gym-pusht draws a picture inside every step. This draws only those that are read."""
+
+    def step(self, action: Any) -> Transition:
+        inner = vars(self._env.unwrapped)
+        inner["get_obs"] = lambda: None
+        try:
+            return super().step(action)
+        finally:
+            del inner["get_obs"]
+
+    def observe(self, lens: Lens | None = None) -> object:
+        if self._observation is None:
+            self._observation = self._env.unwrapped.get_obs()  # type: ignore[attr-defined]
+        return self._observation
+
+
+def _episode_kind(spec: EnvSpec, env: gymnasium.Env) -> type[GymnasiumEpisode]:
+    if spec.action_masks:
+        return MaskedEpisode
+    is_bare = all(type(layer) in _BLIND or layer is env.unwrapped for layer in layers_of(env))
+    is_pusht = type(env.unwrapped).__module__ == "gym_pusht.envs.pusht"
+    draws = is_pusht and "pixels" in getattr(env.unwrapped, "obs_type", "")
+    return PushTEpisode if is_bare and draws else GymnasiumEpisode
+
+
+_BLIND = (TimeLimit, OrderEnforcing, Horizon)
+"""Wrappers that never look at an observation."""
+
+
 class GymnasiumTask(OneCopyEach):
     def __init__(self, spec: EnvSpec) -> None:
         self._spec = spec
@@ -161,6 +191,7 @@ class GymnasiumTask(OneCopyEach):
             from robustgate.envs.gymnasium_cameras import Cameras
         with self._make() as env:
             self.observation_space, self.action_space = env.observation_space, env.action_space
+            self._kind = _episode_kind(spec, env)
             self.cameras = Cameras(spec, env) if spec.pixels else None
             if self.cameras:
                 self.observation_space = self.cameras.observation_space
@@ -206,8 +237,7 @@ class GymnasiumTask(OneCopyEach):
 
     def start(self, seed: int) -> GymnasiumEpisode:
         # A new instance each time: many environments keep state across resets.
-        kind = MaskedEpisode if self._spec.action_masks else GymnasiumEpisode
-        return kind(self, self._make(), seed)
+        return self._kind(self, self._make(), seed)
 
     def save(self, copies: list[GymnasiumEpisode]) -> Snapshot | None:
         return Snapshot(copies, [self]) if all(is_mujoco(one._env) for one in copies) else None
