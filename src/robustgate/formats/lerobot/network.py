@@ -74,7 +74,8 @@ def _drawing_from(noise: Noise) -> Iterator[None]:
         return noise.normal(*shape[1:]).to(device, dtype)
 
     names = ("randn", "randn_like", "normal")
-    with patch.multiple(torch, **{x: partial(draw, x, getattr(torch, x)) for x in names}):
+    draws: dict[str, Any] = {name: partial(draw, name, getattr(torch, name)) for name in names}
+    with patch.multiple(torch, **draws):
         yield
 
 

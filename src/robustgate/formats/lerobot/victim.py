@@ -182,7 +182,7 @@ def _require_as_lerobot(
         state = victim.advance(belief, ours[-1])
     theirs = victim.network.select_actions(frames, [noise.fork(step) for step in range(steps)])
     gap = (torch.stack(ours, 1) - theirs).abs().max()
-    if gap > 1e-3 * max(theirs.abs().max(), 1):
+    if gap > 1e-3 * theirs.abs().max().clamp(min=1):
         raise GateError(
             f"this {saved.kind} policy's `select_action` plays other actions than its chunks give, "
             f"by up to {gap:.2g}, so it keeps a memory that we cannot give each episode. Put it "

@@ -84,9 +84,9 @@ def _tried(session: Session, file: Path, name: str, clock: trial.Clock) -> Scaff
     tried.run()
     attacks, why = starter_attacks(tried)
     remarks = [*_findings(spec), *tried.remarks(), f"attack: {' and '.join(attacks)}, {why}"]
-    if gate := manipulation_gate(tried, attacks):
-        files = gate_files(name, file, spec, gate.requirements)
-        return Scaffold(files, [*remarks, gate.remark], works=True, next_steps=(_probe(name),))
+    if starter := manipulation_gate(tried, attacks):
+        files = gate_files(name, file, spec, starter.requirements)
+        return Scaffold(files, [*remarks, starter.remark], works=True, next_steps=(_probe(name),))
     files = gate_files(name, file, spec, _requirements(tried, attacks))
     return Scaffold(files, remarks, works=True, next_steps=_next_steps(tried, name))
 
