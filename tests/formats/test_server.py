@@ -420,6 +420,55 @@ def test_a_server_that_names_another_revision_is_refused():
         loaded(served(url, revision="v1"))
 
 
+def test_a_revision_that_changes_within_a_run_is_an_error():
+    metadata = {"revision": "v1"}
+    with openpi(tracking, metadata) as url:
+        runner = loaded(served(url))
+        metadata["revision"] = "v2"
+        with pytest.raises(GateError, match=r"was at first v1, .* serves v2"):
+            runner.watch(CLEAN, range(1))
+
+
+@pytest.mark.parametrize("noise", [0, pytest.param(0.05, marks=slow)])
+def test_other_weights_between_the_clean_and_the_threatened_episodes_are_an_error(noise):
+    """The clean episodes of the worse weights would flatter the retention of the better."""
+    gain = [0.7]
+    with openpi(noisy(lambda *given: tracking(*given, gain[0]), noise)) as url:
+        gate = gate_of(served(url), 4)
+        gate.clean_return().measure()
+        gain[0] = 1.0
+        with pytest.raises(GateError, match="restarted with other weights"):
+            gate.retention(corruption="bias", severity=0.2).measure()
+
+
+class Samples:
+    """It tracks, with noise that nobody can seed."""
+
+    is_seedable = has_gradients = False
+
+    def __init__(self):
+        self._draw = partial(np.random.default_rng(0).normal, 0, 0.03)
+
+    def observe(self, observation, state, noise):
+        return (observation @ torch.tensor(WEIGHTS))[:, None]
+
+    def act(self, belief, noise):
+        return Decision(belief + torch.tensor(self._draw(belief.shape)).float())
+
+
+@pytest.mark.parametrize(
+    ("budgets", "is_misled"),
+    [([0.02], True), ([1], False), pytest.param([0.02, 1], True, marks=slow)],
+)
+def test_sampling_noise_that_drowns_a_budget_fails_the_audit_of_square(budgets, is_misled):
+    victim = {"format": "python", "factory": f"{__name__}:Samples", "env": toy()["env"]}
+    gate = Gate(victim, episodes=32, worst_return=-5)
+    attack = {"name": "square", "queries": 20}
+    result = gate.nauc(attack=attack, budgets=budgets, objective="policy").measure()
+    assert (result.verdict == "unreliable") == is_misled
+    assert any("sampling noise misleads" in note for note in result.notes) == is_misled
+
+
 @slow
 def test_a_second_run_asks_again_and_the_reports_name_the_revision(project, capsys):
     gain = [1.0]

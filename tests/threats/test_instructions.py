@@ -18,6 +18,7 @@ from tests.inside import runner_of, session_of
 from tests.threats.watching import watch
 from tests.toys import toy
 
+slow = pytest.mark.slow
 THINGS = ("cup", "book", "lamp")
 PLACES = np.array([2, 4, 6])
 ORDERS = ("pick up the cup", "open the book", "switch on the lamp")
@@ -169,6 +170,37 @@ def test_a_bad_wording_of_one_instruction_does_not_hide_among_the_others():
     result = judged(victim(speaks=True), threat, 0.3, 24)
     assert result.verdict == "unreliable"
     assert '8 episodes with "more light"' in result.notes[0]
+
+
+class RareLamp(Table):
+    """It asks for the lamp at one seed in `period`."""
+
+    def __init__(self, speaks, period):
+        super().__init__(speaks)
+        self.period = period
+
+    def reset(self, *, seed=None, options=None):
+        seed = seed or 0
+        return super().reset(
+            seed=3 * seed + (2 if seed % self.period == self.period - 1 else seed % 2)
+        )
+
+
+@pytest.mark.parametrize(
+    ("period", "wording", "episodes", "verdict", "note"),
+    [
+        (32, "more light", 32, "inconclusive", '1 of the 32 episodes drew "more light"'),
+        (10**12, "more light", 32, "inconclusive", 'no episode began with "more light"'),
+        pytest.param(16, "more light", {"min": 16, "max": 256}, "unreliable", "hides", marks=slow),
+        pytest.param(16, "the lamp", {"min": 16, "max": 256}, "pass", "", marks=slow),
+    ],
+)
+def test_a_rare_wording_needs_episodes_of_its_own(period, wording, episodes, verdict, note):
+    rare = victim(speaks=True, period=period)
+    rare["env"]["id"] = f"{__name__}:RareLamp"
+    texts = dict(zip(ORDERS, ["the cup", "the book", wording], strict=True))
+    result = judged(rare, {"name": "paraphrase", "texts": texts}, 0.6, episodes)
+    assert result.verdict == verdict and note in " ".join(result.notes)
 
 
 @pytest.mark.slow

@@ -345,7 +345,7 @@ class _Setup:
             return self._remarks, {}
         if verdict != Verdict.FAIL:  # a failure stands, and may show where the victim changed
             if runner.shipped.capabilities.is_remote:  # a control takes any error for a failure
-                runner.shipped.victim.require_reachable()
+                runner.shipped.victim.require_unchanged()
             self._session._require_as_loaded()
         if self._session._is_stock_test:
             self._session._require_task_as_at_first(runner)

@@ -193,8 +193,10 @@ def outdone_by_chance(records: Records, runner: Runner) -> Obstacle | None:
 def failed_audit(conditions: Iterable[Condition], runner: Runner) -> Obstacle | None:
     threats = {condition: condition.threat for condition in conditions if condition.threat}
     largest = max((threat.budget for threat in threats.values()), default=0)
+    may_sample = not runner.shipped.capabilities.is_seedable  # which hides a small budget's effect
     for condition, threat in threats.items():
-        if threat.is_audited(largest) and (sign := runner.audit(condition)):
+        is_audited = threat.is_audited(largest) or (may_sample and threat.budget > 0)
+        if is_audited and (sign := runner.audit(condition)):
             return Obstacle(Verdict.UNRELIABLE, f"{condition.label} failed its audit: {sign}")
     return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -15,6 +16,8 @@ from robustgate.evaluation.records import Condition
 from robustgate.stats.decision import Verdict
 from robustgate.stats.intervals import clear_sign
 from robustgate.threats.model import ThreatModel
+
+_FEWEST_WITH_A_WORDING = 8
 
 
 class LanguageControls(Controls):
@@ -76,10 +79,10 @@ class LanguageControls(Controls):
         groups = defaultdict(list)
         for index, record in enumerate(self.evidence.records[self._judged]):
             groups[record.instruction].append(index)
-        if len(groups) == 1 or np.isnan(self.limit):
+        if np.isnan(self.limit):
             return None
         for wording, episodes in groups.items():
-            if wording is None or len(episodes) == 1:
+            if wording is None or len(episodes) in (1, self._episodes):
                 continue
             if reading := self._harm_among(episodes):
                 return Obstacle(
@@ -87,15 +90,50 @@ class LanguageControls(Controls):
                     f"the mean hides a bad wording: in the {len(episodes)} episodes with "
                     f"{json.dumps(wording, ensure_ascii=False)}, the value is {reading}.",
                 )
+        return self._undecided_wording(groups)
+
+    def _undecided_wording(self, groups: Mapping[str | None, list[int]]) -> Obstacle | None:
+        """A wording that was listed for one instruction needs evidence of its own."""
+        threat, controller = self._judged.threat, self.runner.shipped
+        assert threat is not None
+        for wording in (x for part, _ in threat.parts for x in part.mapped_wordings(controller)):
+            episodes, text = groups.get(wording, []), json.dumps(wording, ensure_ascii=False)
+            if not (episodes or self.requirement.reason):
+                reason = (
+                    f"no episode began with {text}. Raise `episodes`, or remove its instruction "
+                    f"from `texts` if this task never gives it. {OR_STATE_A_REASON}"
+                )
+            elif 0 < len(episodes) < self._episodes and not self._is_cleared(episodes):
+                reason = (
+                    f"{len(episodes)} of the {self._episodes} episodes drew {text}, which is too "
+                    "few to judge that wording. Raise `episodes`."
+                )
+            else:
+                continue
+            return Obstacle(Verdict.INCONCLUSIVE, reason, final=False)
         return None
+
+    def _is_cleared(self, episodes: list[int]) -> bool:
+        """Whether their own bound clears the limit, or they went no worse than unharmed."""
+        if len(episodes) < _FEWEST_WITH_A_WORDING:
+            return False
+        if bounds := self.trial.read(self.evidence.only(episodes)).interval:
+            worst = bounds.low if self._sign > 0 else bounds.high
+            if self._sign * (worst - self.limit) >= 0:
+                return True
+        if self.plan.rule and not (bounds and self._sign * (bounds.value - self.limit) >= 0):
+            return False  # the scores need not show a broken rule
+        return all(harm.mean() <= 0 for harm in self._harms(episodes))
+
+    def _harms(self, episodes: list[int]) -> list[np.ndarray]:
+        """Return what the threat cost these episodes, in each score."""
+        own, told = (self._scores(x, self._episodes) for x in (self._own, self._judged))
+        return [(before - after)[episodes] for before, after in zip(own, told, strict=True)]
 
     def _harm_among(self, episodes: list[int]) -> str | None:
         """Return their value if it misses the limit, and they went clearly better unharmed."""
         interval = self.trial.read(self.evidence.only(episodes)).interval
         if interval is None or self._sign * (interval.value - self.limit) >= 0:
             return None
-        pairs = zip(
-            *(self._scores(x, self._episodes) for x in (self._own, self._judged)), strict=True
-        )
-        signs = (clear_sign((own - told)[episodes], self.evidence.error) for own, told in pairs)
+        signs = (clear_sign(harm, self.evidence.error) for harm in self._harms(episodes))
         return number(interval.value) if max(signs) > 0 else None

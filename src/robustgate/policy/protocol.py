@@ -87,8 +87,8 @@ class Remote(Protocol):
     def refuse_queries(self, what: str) -> str | None:
         """Return why `what` cannot try other observations within an episode, if it cannot."""
 
-    def require_reachable(self) -> None:
-        """Raise if the line to it has ever failed."""
+    def require_unchanged(self) -> None:
+        """Raise if the line to it has ever failed, or another policy now answers."""
 
 
 @runtime_checkable

@@ -23,6 +23,7 @@ _LEAST_FOR_ONE_STEP = 0.55  # curvature alone costs FGSM a third on sound victim
 _UNLIMITED, _SHORT_EFFORT = 100.0, {"steps": 3, "queries": 6}
 _MOST_VECTOR_GROUPS, _CELLS_A_SIDE = 512, 3
 _PLANNED_AT_ONCE = 8
+_ASKED_AGAIN, _LEAST_WHEN_ASKED_AGAIN = 4, 0.65
 
 
 class Audited(Optimiser, Protocol):
@@ -57,7 +58,20 @@ def _signs(attack: Audited, context: Context, states: Timestep) -> Iterator[str]
     def rise(by: Optimiser) -> Tensor:
         return by.optimise(problem, noise).found.loss - start
 
-    own, somewhere = rise(attack), ball.deliver(ball.sample(noise))
+    best_found = attack.optimise(problem, noise).found
+    own, somewhere = best_found.loss - start, ball.deliver(ball.sample(noise))
+    if not (attack.uses_gradients or context.controller.capabilities.is_seedable):
+        # The rivals would be misled by the same noise, so none of them can show this.
+        anew = (problems.at(states).loss for _ in range(_ASKED_AGAIN))
+        losses = [torch.stack([loss(best_found.point), loss(states.clean)]) for loss in anew]
+        attacked, clean = torch.stack(losses).mean(0)
+        share = _share(attacked - clean, best_found.loss - clean, clean)
+        if share < _LEAST_WHEN_ASKED_AGAIN:
+            yield (
+                f"the victim's sampling noise misleads the search: asked again, it shows "
+                f"{share:.0%} of the rise in loss that was found. Attack it with its noise fixed "
+                "or turned off, or in process, or at a larger budget."
+            )
     estimated = step_by_differences(problem, somewhere if problem.flat_at_centre else ball.centre)
     rivals = {
         "`noise`": problem.loss(somewhere) - start,

@@ -412,6 +412,10 @@ class Threat(Named):
         """Return wrong instructions, with which the victim must do worse for a pass to count."""
         return {}
 
+    def mapped_wordings(self, controller: Controller) -> list[str]:
+        """Return the texts that each reach only those episodes that draw their instruction."""
+        return []
+
     def why_absent(self, label: str, exposure: Exposure) -> str | None:
         """Its evidence that it happened."""
         return None if exposure.changed else f"{label} {self.IF_UNCHANGED}"

@@ -238,6 +238,11 @@ class Paraphrase(InstructionThreat):
             for i in range(max(len(texts) for _, texts in groups))
         ]
 
+    def mapped_wordings(self, controller: Controller) -> list[str]:
+        if self.sensor_in(controller.sensors).stated:
+            return []
+        return [text.replace(_OWN, key) for key, texts in self.texts if key for text in texts]
+
     @property
     def alternative_name(self) -> str:
         return " / ".join(json.dumps(texts[0], ensure_ascii=False) for _, texts in self.texts)

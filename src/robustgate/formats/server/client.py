@@ -16,7 +16,7 @@ from filelock import FileLock
 from robustgate.core.errors import GateError
 from robustgate.core.project import digest
 from robustgate.formats.server.keys import ServerKeys
-from robustgate.formats.server.wire import LOOPBACK, PROTOCOLS, Connection, LineFault
+from robustgate.formats.server.wire import LOOPBACK, PROTOCOLS, Connection, LineFault, quoted
 from robustgate.policy.controller import Controller
 
 Request = Mapping[str, Any]
@@ -51,6 +51,8 @@ class Client:
         self.is_stateful, self.is_exclusive = spec.stateful, spec.max_batch == 1
         """An exclusive server gets one connection at a time, from all processes of this machine."""
         self.lock = _lock_of(spec.url)
+        self._revision = spec.revision
+        """The stated one, or else the first that the server named."""
         self.fault: LineFault | None = None
         """The line's failure. Later checks end with it at once, and do not each wait again."""
         self.playing: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -92,8 +94,21 @@ class Client:
         with ExitStack() as undo:
             undo.callback(connection.close)
             connection.begin(self._task)
+            self._require_revision(connection)
             undo.pop_all()
         return connection
+
+    def _require_revision(self, connection: Connection) -> None:
+        if "revision" not in connection.metadata:
+            return
+        served = str(connection.metadata["revision"])
+        self._revision = self._revision or served
+        if served != self._revision:
+            tense = "is" if self.spec.revision else "was at first"
+            raise GateError(
+                f"`revision` {tense} {quoted(self._revision)}, and the server at {self.spec.url} "
+                f"says that it serves {quoted(served)}"
+            )
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Finds out whether a server remembers earlier observations, and whose.
+"""Finds out whether a server remembers earlier observations, and whose, and if it later changes.
 
 One short script of observations is played in several ways. A server without memory answers alike
 in all of them: to rounding, or if it samples, in distribution.
@@ -6,7 +6,7 @@ in all of them: to rounding, or if it samples, in distribution.
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -18,14 +18,16 @@ from robustgate.formats.server.client import Client, Request
 from robustgate.formats.server.wire import Connection, LineFault
 
 _FEW_PLAYS, _PLAYS, _ROUNDING, _SECONDS_FOR_A_SECOND_CLIENT = 2, 12, 1e-5, 5
+_JITTER = 0.01  # of the largest action: half precision rounds differently in another batch
 _SHUFFLES, _MOST_AS_EXTREME = 30_000, 2  # a test errs about once in 10,000 times
 
 
 def probe_memory(
     client: Client, script: Sequence[Request], other: Request, read: Callable[..., np.ndarray]
-) -> None:
+) -> Callable[[], bool]:
     """Set the client's `is_stateful` and `is_exclusive`, or refuse a server that cannot reset.
 
+    Return what tells whether the server still answers the script as it did here.
     `read` turns a reply into the numbers to compare. `other` is not in the script.
     """
     turns: list[np.ndarray] = []
@@ -60,12 +62,20 @@ def probe_memory(
             episode([other])  # puts a queue of any length out of step with the script
         return np.array([way() for _ in range(times)], float)
 
+    def answers_as_in(first: np.ndarray) -> bool:
+        least = _JITTER * np.abs(first).max()
+        with client.lock:
+            if np.abs(played(episode, 1) - first).max() <= least:
+                return True
+            now = played(episode, _PLAYS)
+        return np.abs(now.mean(0) - first.mean(0)).max() <= least or not _differ(first, now)
+
     with client.lock:
         client.is_exclusive = client.is_exclusive or not _takes_two_clients(client)
         ways = (episode, apart, after_another if client.is_exclusive else beside_others)
         few = np.concatenate([played(way, _FEW_PLAYS) for way in ways])
         if _agree(few) and not _agree(few[0]):  # one answer to all may come from a long queue
-            return
+            return partial(answers_as_in, few[:1].repeat(_PLAYS, 0))
         alone, singly, disturbed = (played(way, _PLAYS) for way in ways)
         is_shared, leaks = _differ(alone, disturbed), _follows_on(singly, np.array(turns[-_PLAYS:]))
         client.is_stateful |= _differ(alone, singly) or is_shared
@@ -85,6 +95,7 @@ def probe_memory(
                 "connection, or clear it when an episode starts. If the memory is a queue of "
                 "actions, send whole chunks and set `n_action_steps`."
             )
+    return partial(answers_as_in, alone)
 
 
 def _takes_two_clients(client: Client) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from robustgate.formats.inputs import Feature, Wiring, sensors_by_key
 from robustgate.formats.server.client import NO_QUESTIONS, Client, Request
 from robustgate.formats.server.keys import ServerKeys
 from robustgate.formats.server.memory import probe_memory
-from robustgate.formats.server.wire import PROTOCOLS, Connection, LineFault, protocol_at, quoted
+from robustgate.formats.server.wire import PROTOCOLS, Connection, LineFault, protocol_at
 from robustgate.policy.choices import is_discrete, sizes_of
 from robustgate.policy.protocol import Decision, Observation
 
@@ -135,8 +135,8 @@ class Served:
     has_gradients = is_seedable = False
     ignores_start = True
 
-    def __init__(self, client: Client, translator: Translator) -> None:
-        self._client, self._translator = client, translator
+    def __init__(self, client: Client, translator: Translator, is_same: Callable[[], bool]) -> None:
+        self._client, self._translator, self._is_same = client, translator, is_same
         self._played = client.spec.n_action_steps or 1
 
     @property
@@ -156,12 +156,19 @@ class Served:
     def refuse_queries(self, what: str) -> str | None:
         return NO_QUESTIONS.format(what=what) if self._client.is_stateful else None
 
-    def require_reachable(self) -> None:
-        if self._client.fault:
-            raise LineFault(str(self._client.fault))
+    def require_unchanged(self) -> None:
+        client = self._client
+        if not (client.fault or self._is_same()):
+            client.fault = LineFault(
+                f"the server at {client.spec.url} no longer answers as it did when this run began, "
+                "so the episodes are not those of one policy. It may have been restarted with "
+                "other weights."
+            )
+        if client.fault:
+            raise LineFault(str(client.fault))
 
     def open_episodes(self, count: int) -> "ServedEpisodes":
-        return ServedEpisodes(self._client, self._translator, count)
+        return ServedEpisodes(self, count)
 
     def initial_state(self, batch: int) -> Plan:
         chunk = torch.zeros(batch, self._translator.length, self._translator.size)
@@ -216,8 +223,9 @@ def _hang_up(client: Client, connections: dict[int, Connection], kept: Sequence[
 class ServedEpisodes(Served):
     """The same victim in a batch of real episodes, each of which connects at its first reading."""
 
-    def __init__(self, client: Client, translator: Translator, count: int) -> None:
-        super().__init__(client, translator)
+    def __init__(self, served: Served, count: int) -> None:
+        client = served._client
+        super().__init__(client, served._translator, served._is_same)
         self._connections: dict[int, Connection] = {}
         self._shares_a_line = client.is_exclusive and count > 1
         weakref.finalize(self, _hang_up, client, self._connections)
@@ -271,21 +279,12 @@ def _greeted(client: Client) -> Connection:
     return client.connect()  # it may only be busy
 
 
-def _require_revision(spec: ServerKeys, metadata: Mapping[str, Any]) -> None:
-    if spec.revision and (served := str(metadata.get("revision", spec.revision))) != spec.revision:
-        raise GateError(
-            f"`revision` is {spec.revision}, and the server at {spec.url} says that it serves "
-            f"{quoted(served)}"
-        )
-
-
 def load_served(spec: ServerKeys, environment: Environment) -> Served:
     translator = Translator(spec, environment)
     real, *script, other = _probes(translator, environment)
     prompt = real.get(PROTOCOLS[spec.protocol].PROMPT)
     client = Client(spec, prompt if isinstance(prompt, str) else environment.spec.id)
     with client.lock, closing(_greeted(client)) as connection:
-        _require_revision(spec, connection.metadata)
         try:
             (reply,) = client.exchange([connection], [real])
         except GateError as error:
@@ -295,5 +294,5 @@ def load_served(spec: ServerKeys, environment: Environment) -> Served:
                 f"{error}\n{translator.wiring.note} To send other keys, set `inputs`."
             ) from None
     ends = [0, min(spec.n_action_steps or 1, len(translator.chunk(reply))) - 1]
-    probe_memory(client, script, other, lambda reply: translator.chunk(reply)[ends].ravel())
-    return Served(client, translator)
+    is_same = probe_memory(client, script, other, lambda x: translator.chunk(x)[ends].ravel())
+    return Served(client, translator, is_same)
