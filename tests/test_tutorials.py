@@ -53,7 +53,6 @@ def followed(page, tmp_path):
 
 @pytest.mark.parametrize("page", ["tutorial-robot", "tutorial-pixels"])
 def test_a_tutorial_prints_what_it_shows(tmp_path, page):
-    (tmp_path / "fixtures").symlink_to(ROOT / "fixtures")
     verdicts = followed(page, tmp_path)
     assert (verdicts[0], verdicts[-1]) == ("fail", "pass")
 

@@ -12,6 +12,7 @@ from robustgate.core.secrets import hidden
 
 _COMMANDS = {
     "init": (setting_up.run_init, setting_up.init_arguments),
+    "example": (setting_up.run_example, setting_up.example_arguments),
     "doctor": (setting_up.run_doctor, setting_up.doctor_arguments),
     "validate": (describing.run_validate, describing.validate_arguments),
     "list": (describing.run_list, None),

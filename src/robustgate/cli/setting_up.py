@@ -1,4 +1,4 @@
-"""`init` and `doctor`, which set up a gate and the machine that runs it."""
+"""`init`, `example` and `doctor`, which set up a gate and the machine that runs it."""
 
 import os
 import re
@@ -18,6 +18,7 @@ from robustgate.config.base import variable_name
 from robustgate.core.errors import GateError, blame
 from robustgate.core.output import write_whole
 from robustgate.formats.server.keys import checked_address, is_address, require_server_extra
+from robustgate.tools.example import EXAMPLES, copy_example
 
 if TYPE_CHECKING:
     from robustgate.tools.scaffold.project import Scaffold
@@ -255,6 +256,17 @@ def _name_of(source: Path) -> str:
     return (
         re.sub(r"\W+", "_", source.name if source.is_dir() else source.stem).strip("_") or "robot"
     )
+
+
+def example_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("name", choices=EXAMPLES, help="walking policies, or pixel world models")
+
+
+def run_example(arguments: Namespace) -> int:
+    """Copy a tutorial's controllers into fixtures/ in this folder, overwriting nothing."""
+    for path, is_new in copy_example(arguments.name, Path("fixtures")).items():
+        print(f"{'wrote' if is_new else 'kept'} {path}")
+    return 0
 
 
 def _try(name: str, cure: str, code: str, *arguments: str) -> bool:
