@@ -34,9 +34,11 @@ def output_of(command, folder):
     return done.stdout + done.stderr
 
 
-def followed(page, tmp_path):
-    """Return the verdicts of the page's runs."""
+def followed(page, tmp_path, section=None):
+    """Return the verdicts of the runs on the page, or in one section of it."""
     text, verdicts = (ROOT / f"docs/{page}.md").read_text(), []
+    if section:
+        text = text.split(f"### {section}\n")[1].split("\n##")[0]
     for language, block in re.findall(r"^```(yaml|python|console)\n(.*?)^```", text, re.S | re.M):
         if language != "console":
             file = tmp_path / block.splitlines()[0].removeprefix("# ")
@@ -60,6 +62,10 @@ def test_a_tutorial_prints_what_it_shows(tmp_path, page):
 def test_the_lerobot_tutorial_needs_no_clone(tmp_path):
     pytest.importorskip("lerobot")
     assert followed("tutorial-lerobot", tmp_path) == ["fail"]
+
+
+def test_the_example_of_the_victim_protocol_passes_its_gate(tmp_path):
+    assert followed("victims", tmp_path, "The victim protocol") == ["pass"]
 
 
 def test_the_readme_shows_the_first_tutorials_file_and_run():
