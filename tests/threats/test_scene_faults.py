@@ -15,6 +15,7 @@ from robustgate.envs.settings import env_from
 from robustgate.threats.model import threat_from
 from robustgate.threats.schedules import Schedule, Temporal
 from robustgate.threats.threatened import Threatened
+from robustgate.tools.scaffold.manipulation import _applies
 from robustgate.wrappers import Threatened as Wrapper
 
 TABLE = """
@@ -185,6 +186,43 @@ def test_objects_take_their_goal_along_and_never_land_in_the_robot():
     )
     stuck, world = first_seen(table, {"name": "object_shift", "direction": "-x"}, 0.8)
     assert (stuck == clean).all() and not world.counts[0, :, 1].any()
+
+
+class Delivery(Table):
+    """The cube must pass a line that is a constant in the code, and so never moves."""
+
+    def step(self, action):
+        observation = super().step(action)[0]
+        is_over = observation[3] > 0.05
+        return observation, float(is_over), False, False, {"success": is_over}
+
+
+DELIVERY = OWN | {"id": f"{__name__}:Delivery"}
+
+
+class Idle(Reacher):
+    def act(self, belief, noise):
+        return Decision(0 * belief)
+
+
+def test_a_start_that_solves_a_teams_task_is_not_used():
+    task, draws = Environment.open(env_from(DELIVERY)), [{"object_shift.direction": 90}] * 2
+    assert first_seen(task, "object_shift", 1, draws=draws)[0][:, 3] == approx(-0.1)
+    stuck, world = first_seen(task, {"name": "object_shift", "direction": "y"}, 1)
+    assert stuck[:, 3] == approx(0) and not world.counts[0, :, 1].any()
+
+
+def test_a_fault_that_does_the_task_gives_no_pass():
+    gate = Gate({"format": "python", "factory": f"{__name__}:Idle", "env": DELIVERY}, episodes=8)
+    wind = {"name": "force", "body": "cube", "direction": "y"}
+    with pytest.raises(AssertionError, match=r"(?s)unreliable.*fault does the task"):
+        gate.success_rate(fault=wind, severity=6).require(min=0.5)
+
+
+def test_init_asks_only_for_the_starts_that_a_task_can_have():
+    table, pole = (Environment.open(env_from(env)) for env in (OWN, {"id": "InvertedPendulum-v5"}))
+    assert _applies("object_shift", table) and _applies("start_pose", pole)
+    assert not _applies("object_shift", pole)
 
 
 def test_a_start_pose_is_a_share_of_half_of_each_range():

@@ -4,6 +4,7 @@ Each one puts other episodes in the place of the victim's, and reads them as the
 
 - Those of a useless controller, which holds still or acts at random. If they meet the limit too,
   the pass needs a reason.
+- Those of a still controller under the same fault, which may move things towards their goal.
 - Those in which reckless actions take over when the threat begins. If they meet the limit, the
   outcome was settled before the threat came.
 """
@@ -68,6 +69,8 @@ class Controls:
         for useless in (STILL, RANDOM, *habit):
             if not self._is_excused(useless):
                 return self._no_reason(useless)
+        if obstacle := self._helping_fault():
+            return obstacle
         return self.unbreakable_rule() or self._settled_outcome() or self._no_time_to_tell()
 
     @property
@@ -148,6 +151,24 @@ class Controls:
             ):
                 return True
         return self.plan.rule is not None and self._reward_ignores_actions()
+
+    def _helping_fault(self) -> Obstacle | None:
+        """A still controller that fails by itself may pass once a fault has moved things."""
+        faults = self._judged.threat and self._judged.threat.faults_alone()
+        if self.plan.rule or not (faults and any(part.moves_things for part, _ in faults.parts)):
+            return None
+        helped = STILL.model_copy(update={"threat": faults})
+        for count in self._counts(helped):
+            if self._misses_limit(helped, count) or self._leads(self._judged, helped, count):
+                return None
+        if not self._leads(helped, STILL, self._episodes):
+            return None
+        return Obstacle(
+            Verdict.UNRELIABLE,
+            f"the fault does the task: under {faults.label}, a controller that {STILL.conduct} "
+            "does better than without it, and would pass too. Change the fault's direction or "
+            f"severity, or the task's rule. {OR_STATE_A_REASON}",
+        )
 
     def _outdoes(self, useless: Condition, count: int) -> bool:
         if not self._has_floor:

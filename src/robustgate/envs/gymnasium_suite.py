@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -22,6 +23,7 @@ from robustgate.envs.chain import (
     remarks_on,
     require_frozen_statistics,
 )
+from robustgate.envs.episode_stats import EpisodeStats
 from robustgate.envs.gymnasium_physics import (
     Stepping,
     is_mujoco,
@@ -31,6 +33,7 @@ from robustgate.envs.gymnasium_physics import (
 )
 from robustgate.envs.lens import Lens
 from robustgate.envs.masks import Masked
+from robustgate.envs.outcomes import is_success
 from robustgate.envs.physics import Misfit, Physics, Start
 from robustgate.envs.settings import EnvSpec
 from robustgate.envs.simulator import NO_START, OneCopyEach, Simulator, Transition
@@ -103,6 +106,7 @@ class GymnasiumEpisode:
         from robustgate.envs.starts import reset_to
 
         _ = self._task.stepping  # which refuses copies that share one model
+        start = self._task.unsolved(start, self._seed)
         self._env.close()
         self._env, self._physics = self._task._make(), None
         observation, has_moved = reset_to(self._env, start, self._seed, ExitStack())
@@ -209,6 +213,23 @@ class GymnasiumTask(OneCopyEach):
     def stepping(self) -> Stepping:
         return Stepping.of(self._make, self._spec.id)
 
+    def unsolved(self, start: Start, seed: int) -> Start:
+        """Pass over each variant that succeeds by itself, unless the task's own start does too."""
+        while self._is_solved(start, seed) and not self._is_solved(Start(), seed):
+            start = replace(start, rejected=start.rejected + 1)
+        return start
+
+    def _is_solved(self, start: Start, seed: int) -> bool:
+        """A task reports success only from `step`, so a spare copy takes one step."""
+        from robustgate.envs.starts import reset_to
+
+        with self._make() as env:
+            has_moved, stats = reset_to(env, start, seed, ExitStack())[1], EpisodeStats(seed)
+            _, reward, _, _, info = env.step(_mild_action(env))
+        stats.total_reward = float(reward)
+        stats.note_flags(info)
+        return has_moved and is_success(self._spec.success, stats)
+
     def _make(self) -> gymnasium.Env:
         spec = self._spec
         env, clock = self._bare()
@@ -245,9 +266,20 @@ class GymnasiumTask(OneCopyEach):
 
 def _step_once(env: gymnasium.Env) -> None:
     env.reset(seed=0)
+    env.step(_any_action(env))
+
+
+def _any_action(env: gymnasium.Env) -> Any:
     env.action_space.seed(0)
     action = env.action_space.sample()
-    env.step(env.permitted(action, 0) if hasattr(env, "permitted") else action)
+    return env.permitted(action, 0) if hasattr(env, "permitted") else action
+
+
+def _mild_action(env: gymnasium.Env) -> Any:
+    """Return the action nearest to zero, or any that is allowed if actions are discrete."""
+    if isinstance(box := env.action_space, gymnasium.spaces.Box):
+        return np.zeros(box.shape, box.dtype).clip(box.low, box.high)
+    return _any_action(env)
 
 
 class _IsBatched(Exception):

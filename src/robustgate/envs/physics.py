@@ -46,6 +46,8 @@ class Start:
     """Shares of half of each joint's range, from -1 to 1. A robot uses as many as it needs."""
     may_turn: bool = True
     """Whether a shift that does not fit may go in another direction."""
+    rejected: int = 0
+    """How many of its variants are passed over, since they have solved the task."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Moves the objects and the robot of a MuJoCo task at the start of an episode.
 
-A start that would put one thing inside another is not used. The same shift in another direction,
-or the opposite pose, takes its place.
+A start that would put one thing inside another, or solve the task, is not used. The same shift in
+another direction, or the opposite pose, takes its place.
 """
 
 import copy
@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import islice, product
 from typing import Any
 from unittest.mock import patch
 
@@ -34,9 +35,9 @@ def _variants(start: Start) -> Iterator[Start]:
     shifts = dict.fromkeys([(x, y), (-x, -y), (-y, x), (y, -x)] if start.may_turn else [(x, y)])
     pose = np.array(start.pose)
     signs = [1, -1, *(sign * (-1) ** np.arange(len(pose)) for sign in (1, -1))]
-    for shift in shifts:
-        for own in dict.fromkeys(tuple(sign * pose) for sign in signs):
-            yield replace(start, shift=shift, pose=own)
+    poses = dict.fromkeys(tuple(sign * pose) for sign in signs)
+    for shift, own in islice(product(shifts, poses), start.rejected, None):
+        yield replace(start, shift=shift, pose=own)
 
 
 def _overlaps(model: Any, data: Any) -> set[tuple[int, ...]]:

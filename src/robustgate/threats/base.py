@@ -227,6 +227,8 @@ class Threat(Named):
     has_objective: ClassVar[bool] = False
     is_corruption: ClassVar[bool] = False
     is_fault: ClassVar[bool] = False
+    moves_things: ClassVar[bool] = False
+    """Such a fault may do the task for the victim, as a slope that rolls a ball to its goal."""
     rewrites_text: ClassVar[bool] = False
     """A sound victim may then decide just as before, so `language_controls` are its evidence."""
     adapts: ClassVar[bool] = False

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class PhysicalFault(Fault):
+    moves_things: ClassVar[bool] = True
+
     def reset(self, context: Context, noise: Noise) -> Hooks:
         with self.trial(context) as batch:
             return self.fitted(physics_of(batch), context, noise)

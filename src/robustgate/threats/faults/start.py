@@ -21,8 +21,10 @@ _JOINTS = 16  # a robot with more uses the draws again
 
 
 class _StartFault(Fault):
+    moves_things: ClassVar[bool] = True
     IF_SPARED: ClassVar[str] = (
-        "each changed start was out of reach, or put one body inside another. Lower the severity"
+        "each changed start was out of reach, put one body inside another, or solved the task. "
+        "Lower the severity"
     )
     IF_UNCHANGED: ClassVar[str] = f"moved nothing: {IF_SPARED}."
 

@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from robustgate.core.errors import GateError
+from robustgate.envs.batch import Environment, EpisodeBatch
 from robustgate.envs.outcomes import success_flag, successes
-from robustgate.threats import THREATS
+from robustgate.envs.physics import Misfit, Start
 from robustgate.threats.faults.inference import InferenceDelay
 from robustgate.tools.scaffold.trial import Trial
 
@@ -15,6 +16,7 @@ _FORMATS = ("lerobot", "server")
 _SHARE_OF_MEASURED, _PLACEHOLDER = 0.75, 50
 _DELAY = "100"  # ms
 _SCENE = {"colours": "30%", "distractors": "30%", "object_shift": "20%", "start_pose": "10%"}
+_STARTS = {"object_shift": Start(shift=(0.02, 0)), "start_pose": Start(pose=(0.1,) * 3)}
 _HEADER = """\
 episodes: {{min: 16, max: 128}}
 requirements:
@@ -56,6 +58,15 @@ class ManipulationGate:
         return _HEADER.format(basis=basis) + "".join(lines)
 
 
+def _applies(fault: str, environment: Environment) -> bool:
+    """A task may have no object to shift, or an arm whose joints cannot be set."""
+    if fault not in _STARTS:
+        return True
+    with suppress(Misfit), EpisodeBatch(environment, [0]) as batch:
+        return batch.begin(0, _STARTS[fault])
+    return False
+
+
 def manipulation_gate(trial: Trial, attacks: Sequence[str]) -> ManipulationGate | None:
     """Return None for another kind of victim, or on a task that does not report success."""
     spec, environment = trial.runner.loaded.spec, trial.runner.loaded.environment
@@ -73,7 +84,6 @@ def manipulation_gate(trial: Trial, attacks: Sequence[str]) -> ManipulationGate 
         InferenceDelay(name="inference_delay").with_severity_step(environment)
         faults["inference_delay"] = _DELAY
     if spec.env.pixels:
-        faults |= _SCENE
-    faults = {name: size for name, size in faults.items() if name in THREATS}
+        faults |= {name: size for name, size in _SCENE.items() if _applies(name, environment)}
     has_pixels = bool(environment.sensors.images)
     return ManipulationGate(succeeded, len(trial.episodes), faults, attacks, has_pixels)
