@@ -75,19 +75,30 @@ def speed() -> Iterator[Figure]:
 
 
 def memory() -> Iterator[Figure]:
-    """Yield the peak of a whole pytest run. Its attack takes two steps, which hold what ten do."""
+    """Yield the peak of a pytest run that passes, so that the attack is audited.
+
+    The attack takes two steps, which hold what ten do. The policy reads at both steps of both
+    episodes, which fills the audit's batch.
+    """
     cameras = {f"observation.images.{name}": (3, 480, 640) for name in ("corner2", "behindGripper")}
     sizes = {"dim_model": 512, "n_heads": 8, "dim_feedforward": 3200, "n_encoder_layers": 4}
     with TemporaryDirectory() as name:
-        folder = save(Path(name), "act", cameras | {STATE: (4,)}, 4, **sizes, **_CHUNKS_OF_TEN)
+        chunks = {"chunk_size": 10, "n_action_steps": 1}
+        folder = save(Path(name), "act", cameras | {STATE: (4,)}, 4, **sizes, **chunks)
+        limit = {"check": "cvar", "alpha": 1, "min": 0.001, "reason": "Only the memory counts."}
         attack = {"attack": {"name": "pgd", "steps": 2}, "budget": "2/255"}
         thresholds = {
             "victim": victim(folder, REACH | {"max_steps": 2, "pixels": {"profile": "cheap"}}),
-            "requirements": [{"check": "success_rate", **attack, "min": 0.9}],
+            "episodes": 2,
+            "requirements": [limit | attack],
         }
-        run = run_gate(thresholds=thresholds)
+        run = run_gate("-p", "benchmarks.brief_audit", thresholds=thresholds)
+    if [check["verdict"] for check in run.checks] != ["pass"]:
+        raise RuntimeError(f"the audit may not have run to its end: {run}")
     basis = f"{run.cpu_seconds:.0f} CPU-seconds"
-    yield Figure("GB for PGD on two cameras of 480x640", run.gigabytes, most=4, basis=basis)
+    yield Figure(
+        "GB for PGD and its audit on two cameras of 480x640", run.gigabytes, most=4, basis=basis
+    )
 
 
 def main() -> int:

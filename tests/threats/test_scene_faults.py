@@ -1,5 +1,8 @@
 """The faults that change a scene's looks or its start, and those of several cameras."""
 
+import subprocess
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -299,3 +302,14 @@ def test_meta_world_reports_a_shifted_goal_beyond_its_usual_bounds(task):
         batch.step(np.zeros((2, 4)))
         moved, clean = batch.observe()
     assert (moved - clean)[[4, 5, 36, 37]] == approx([0.25, 0, 0.25, 0], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_cameras_of_two_simulators_are_released_without_a_traceback():
+    code = (
+        "from robustgate.envs.settings import env_from\n"
+        "ids = 'InvertedPendulum-v5', 'dmc/cartpole-balance'\n"
+        "kept = [env_from({'id': name, 'pixels': True}).open() for name in ids]"
+    )
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "Traceback" not in run.stderr

@@ -1,6 +1,5 @@
 """One GL context that draws every episode of a MuJoCo model."""
 
-import atexit
 import copy
 import weakref
 from typing import Any, Self
@@ -11,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from robustgate.core.errors import GateError, unknown
 from robustgate.envs import scenery
-from robustgate.envs.gl import import_simulator, open_context
+from robustgate.envs.gl import import_simulator, open_context, release_at_exit
 from robustgate.envs.lens import Lens, Paint
 from robustgate.envs.settings import Pixels
 
@@ -53,8 +52,7 @@ class Camera:
         self._gl = open_context(width, height)
         self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
-        # Registered anew so that at exit it runs before MuJoCo's hook, which closes the display.
-        atexit.register(weakref.finalize(self, _release, self._gl, self._context))
+        release_at_exit(weakref.finalize(self, _release, self._gl, self._context))
         self.spaces = {key: spaces.Box(0, 255, (height, width, 3), np.uint8) for key in self._ids}
 
     def on(self, model: Any, data: Any, free_view: Any) -> Self:

@@ -1,7 +1,9 @@
 """Chooses an OpenGL back end for MuJoCo. Import this before MuJoCo, which decides on import."""
 
+import atexit
 import os
 import sys
+import weakref
 from ctypes import CFUNCTYPE, POINTER, byref, c_int, c_ssize_t, c_uint, c_void_p
 from ctypes.util import find_library
 from importlib import import_module
@@ -11,6 +13,7 @@ from robustgate.core.errors import GateError
 
 INSTALL_MESA = "sudo apt-get install -y libegl1 libgl1 libopengl0 libgl1-mesa-dri"
 _EGL_CUDA_DEVICE_NV = 0x323A
+_RELEASES: list[weakref.finalize] = []
 
 
 def _best_back_end() -> str:
@@ -43,11 +46,21 @@ def import_simulator(module: str) -> Any:
     back_end = choose_back_end()
     try:
         import_module("mujoco")
-        return import_module(module)
+        imported = import_module(module)
     except ModuleNotFoundError:
         raise
     except (ImportError, AttributeError, OSError, RuntimeError) as error:
         raise _no_renderer(f"MUJOCO_GL={back_end} does not load ({error})") from error
+    release_at_exit()
+    return imported
+
+
+def release_at_exit(*releases: weakref.finalize) -> None:
+    """MuJoCo and dm_control each close the display at exit, and the newest hook runs first."""
+    _RELEASES[:] = [release for release in (*_RELEASES, *releases) if release.alive]
+    for release in _RELEASES:
+        atexit.unregister(release)
+        atexit.register(release)
 
 
 def _cuda_index(egl: Any, device: object) -> int | None:
