@@ -119,14 +119,14 @@ def test_a_victim_that_fails_when_clean_has_no_breaking_point():
     # The load would cancel its bias, so every level holds.
     result = judged(victim=toy(victim={"bias": -0.6}, length=3), range=[2, 10], min=4)
     assert (result.verdict, result.value) == ("fail", None)
-    assert str(result).startswith("fail: Undisturbed, it broke the rule that it raised the flag")
+    assert str(result).startswith("fail: Undisturbed, it raised the flag")
 
 
 def test_a_level_whose_threat_did_nothing_is_not_shown():
     assert judged("late", min=6).verdict == "unreliable"
     result = judged("early", min=4)
     assert (result.verdict, result.value, result.high) == ("pass", 4, None)
-    assert "held up to 4 kg, not shown at 6 kg" in str(result)
+    assert "held up to 4 kg, undecided at 6 kg" in str(result)
 
 
 def test_a_level_that_fails_its_audit_is_not_shown():

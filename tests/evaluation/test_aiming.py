@@ -171,5 +171,5 @@ def test_an_aimed_breaking_point_is_where_the_spot_comes_in_reach():
     check = gate.breaking_point(fault={"name": "offset", "aim": "worst"}, range=[0, 1], holds=holds)
     result = check.require(min=0.2)
     assert (result.value, result.high) == (0.4, 0.42)
-    with pytest.raises(RequirementNotMet, match=r"^fail.*at 0\.42 that no longer held"):
+    with pytest.raises(RequirementNotMet, match=r"^fail.*but at 0\.42 "):
         check.require(min=0.9)

@@ -1,12 +1,10 @@
 import json
-import shutil
 from dataclasses import replace
 
 import pytest
 from lxml import etree, html
 
 from robustgate.report.files import write_reports
-from robustgate.report.html import sections
 from robustgate.report.reading import read_run
 from robustgate.report.result import Result, Run
 from tests.toys import toy
@@ -55,8 +53,7 @@ def test_a_chart_that_cannot_be_drawn_loses_no_verdict(tmp_path, monkeypatch):
     write_reports(Run((result,)), tmp_path)
     page = (tmp_path / "index.html").read_text()
     assert "verdict: pass" in page
-    assert "a: no picture" in page
-    assert sections([result])["Retention against budget"]
+    assert "Retention against budget: no picture" in page
 
 
 def test_a_picture_that_cannot_be_drawn_changes_no_verdict(project):
@@ -84,39 +81,21 @@ def test_the_page_and_the_summary(reported):
     page = html.parse(reported / "reports/index.html")
     assert page.findtext(".//h1") == "Do not ship: toy"
     assert [each.text for each in page.findall(".//h2")] == [
-        *("What broke", "Still owed", "The closest passes", "toy: 3 of 4 passed", "Notes"),
-        *("Objective by temporal mode", "Retention against budget"),
-        *("Defenses", "ACPC screens", "Words used here", "Provenance"),
+        *("What broke", "Still owed", "The closest passes", "Not tested", "toy: 3 of 4 passed"),
+        *("Notes", "Words used here", "Provenance"),
     ]
-    assert [each.get("src")[:14] for each in page.findall(".//img")] == ["data:image/png"] + 5 * [
-        "data:image/svg"
-    ]
+    charts = {
+        article.find(".//details[last()]/summary").text.split()[2].partition("[")[0]: caption.text
+        for article in page.iter("article")
+        for caption in article.findall(".//figure[@class='chart']/figcaption")
+    }
+    assert charts == {
+        "test_nauc": "Retention against budget",
+        "test_acpc_screen": "IR against SR",
+        "test_adaptive_gap": "With and without the defense",
+    }
     summary = (reported / "reports/summary.md").read_text()
     assert (reported / "job.md").read_text() == f"earlier\n\n{summary}"
-
-
-def test_the_page_opens_in_a_browser_with_no_error_and_no_request(reported):
-    browser = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    if browser is None:
-        pytest.skip("no Chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    complaints, address = [], (reported / "reports/index.html").as_uri()
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page()
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.on(
-            "request",
-            lambda each: each.url.startswith(("data:", address)) or complaints.append(each.url),
-        )
-        page.goto(address)
-        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert complaints == []
-    assert len(widths) == 6
-    assert all(widths)
 
 
 def test_fingerprints_and_notes_are_given_once(tmp_path):

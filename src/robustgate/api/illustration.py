@@ -2,19 +2,17 @@
 
 import base64
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from robustgate.checks.details import limit_of
 from robustgate.checks.wording import severity_text, whence
 from robustgate.envs.simulator import Simulator
-from robustgate.evaluation.failures import blows_of
 from robustgate.evaluation.film import video
 from robustgate.evaluation.film.plot import Focus, story
 from robustgate.evaluation.pictures import still
-from robustgate.evaluation.records import Condition
-from robustgate.evaluation.replay import Track, replay
+from robustgate.evaluation.replay import Footage, replay
 from robustgate.evaluation.runner import Runner
 from robustgate.report.result import Result
 from robustgate.report.text import described
@@ -50,19 +48,14 @@ def _encoded(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def _blow(runner: Runner, episode: Mapping[str, object], track: Track) -> str:
-    """Say when and from where a shove came, if the episode had one."""
-    record, footage = track.record, track.footage
-    assert record and footage
-    (blow,) = blows_of(runner, Condition.model_validate(episode["condition"]), [record.draws])
-    if blow is None or record.onset is None or footage.step_seconds is None:
+def _push(footage: Footage) -> str:
+    """Say when and from where a push came, if the episode had one."""
+    if (push := footage.push) is None:
         return ""
-    before = [degrees for step, degrees in footage.headings.items() if step <= record.onset]
-    amount = severity_text({"attack": blow["fault"]}, blow["severity"])
-    return (
-        f"The {blow['fault']} of {amount} came at {record.onset * footage.step_seconds:.2f} s "
-        f"{whence(blow['towards'], before[-1] if before else None)}."
-    )
+    before = [degrees for step, degrees in footage.headings.items() if step <= push.step]
+    amount = severity_text({"attack": push.fault}, push.severity)
+    side = whence(push.towards, before[-1] if before else None)
+    return f"The {push.fault} of {amount} came at {footage.time(push.step)} {side}."
 
 
 def illustration(runner: Runner, result: Result) -> dict[str, str]:
@@ -72,12 +65,8 @@ def illustration(runner: Runner, result: Result) -> dict[str, str]:
         focus = focus_of(result, runner.loaded.environment.simulator)
         again = replay(runner, episode, filmed=True, signal=focus.signal)
         assert again.clean.footage and again.attacked.footage
-        drawn["story"] = story(
-            again.clean.footage,
-            again.attacked.footage,
-            focus,
-            _blow(runner, episode, again.attacked),
-        )
+        footage = again.attacked.footage
+        drawn["story"] = story(again.clean.footage, footage, focus, _push(footage))
         if not math.isclose(again.attacked.total, episode["return"], rel_tol=1e-6, abs_tol=1e-9):
             drawn["story"] += (
                 f" This replay is not quite the judged episode, whose return was "
@@ -86,6 +75,7 @@ def illustration(runner: Runner, result: Result) -> dict[str, str]:
         with _or_else(drawn, "no_video"):
             film = video.film(again, focus)
             drawn["frames"] = _encoded(video.as_jpeg(film.sheet))
+            drawn["pace"] = film.pace
             drawn["video"] = _encoded(video.as_webm(film.frames))
         drawn["picture"] = _encoded(still(again))
     return drawn

@@ -43,6 +43,7 @@ from robustgate.report.failures import for_others
 from robustgate.report.reading import read_run
 from robustgate.report.result import Result, blank_result, plain, portable
 from robustgate.stats.decision import Verdict
+from robustgate.threats.traits import lacking
 
 
 class Session:
@@ -367,6 +368,7 @@ def _provenance(runner: Runner) -> dict[str, object]:
         "device": runner.site.device,
         "sha256": loaded.hashes,
         "victim": portable(plain(loaded.spec.model_dump())),
+        "lacks": lacking(loaded.controller, loaded.environment.simulator),
         **runner.sampling.model_dump(mode="json"),
         **({"robot": robot.to_dict()} if (robot := split_of(loaded.environment)) else {}),
     }

@@ -118,7 +118,7 @@ def against_bracket(
     if is_worse(own.details):
         return replace(own, verdict=Verdict.FAIL, interval=gain)
     note = (
-        f"the baseline may hold up to {theirs.amount(ceiling)}, and the candidate was not shown to "
+        f"the baseline may hold up to {theirs.amount(ceiling)}, and the candidate may not "
         "come within the margin of that. Closer levels or more episodes narrow both brackets."
     )
     return replace(own, verdict=Verdict.INCONCLUSIVE, interval=gain, notes=(note, *own.notes))

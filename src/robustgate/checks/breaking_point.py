@@ -320,13 +320,13 @@ def _concluded(check: BreakingPoint, tested: Mapping[float, Judged]) -> Finding[
             notes.append(f"a breaking point's climb ended early: {first.notes[0]}")
         if first.verdict == Verdict.INCONCLUSIVE and check.range and not details.is_closed:
             notes.append(
-                f"it was neither shown nor refuted {details.where(severity)}. "
+                f"the episodes were too few to decide {details.where(severity)}. "
                 "A higher `episodes.max` narrows the bracket."
             )
     else:
         if verdict == Verdict.FAIL and details.broke is not None:
             severity, first = details.broke, tested[details.broke]
-        found = "fails" if first.verdict == Verdict.FAIL else "was not shown"
+        found = "fails" if first.verdict == Verdict.FAIL else "is undecided"
         notes = [f"{details.holds} {found} {details.where(severity)}.", *first.notes]
     interval = None if held is None else Interval(held, held, details.broke or math.inf)
     episodes = sum(finding.episodes for finding in tested.values())

@@ -71,7 +71,7 @@ class DefenseDetails(EpisodeDetails):
     def charts(self, outcome: Outcome) -> Iterator[Chart]:
         yield from super().charts(outcome)
         if self.means:
-            yield Chart("Defenses", outcome.id, partial(self._draw, outcome))
+            yield Chart("With and without the defense", partial(self._draw, outcome))
 
     def _draw(self, outcome: Outcome, axes: Axes) -> None:
         known = {"clean": "#8c959f", "attacked": "#57606a", "oblivious": "#54aeff"}

@@ -44,10 +44,9 @@ class Outcome(Protocol):
 
 @dataclass(frozen=True)
 class Chart:
-    """Those with one section and caption are drawn on the same axes."""
+    """A result's charts with one title are drawn on the same axes."""
 
-    section: str
-    caption: str
+    title: str
     draw: Callable[[Axes], None]
     is_polar: bool = False
 
@@ -188,7 +187,7 @@ class AimFound(Stored):
         """Say when and from where it came, as far as either is one thing."""
         when = "" if self.seconds is None else f" at {self.seconds:.2f} s"
         where = "" if self.towards is None else f" {whence(self.towards)}"
-        return f"The worst blow that the search found came{when}{where}." if when or where else ""
+        return f"The worst push that the search found came{when}{where}." if when or where else ""
 
     def line(self) -> str:
         found = [
@@ -251,4 +250,4 @@ class EpisodeDetails(Details):
 
     def charts(self, outcome: Outcome) -> Iterator[Chart]:
         for each in self.training:
-            yield Chart("Training the adversary", outcome.id, each.draw)
+            yield Chart("Training the adversary", each.draw)

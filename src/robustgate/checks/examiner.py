@@ -203,7 +203,9 @@ class Examiner:
             always += caveats.refuted_worst_return(evidence)
             if_passed.append(caveats.of_a_mean(evidence, len(distinct)))
         if reason := self._requirement.reason:
-            if_passed.append(f"it was not shown that this could fail. Its stated reason: {reason}")
+            if_passed.append(
+                f"nothing established that this could fail. Its stated reason: {reason}"
+            )
         details = self._details(trial, evidence, reading)
         if details.gradient_free:
             greedy = "its greedy attacks are" if self._has_training else "it was attacked by"

@@ -127,7 +127,7 @@ class CurveDetails(EpisodeDetails):
     def charts(self, outcome: Outcome) -> Iterator[Chart]:
         yield from super().charts(outcome)
         if self.curve:
-            yield Chart("Retention against budget", outcome.id, partial(self._draw, outcome))
+            yield Chart("Retention against budget", partial(self._draw, outcome))
 
     def _draw(self, outcome: Outcome, axes: Axes) -> None:
         rows = [(each.budget, each.retention, each.low, each.high) for each in self.curve]

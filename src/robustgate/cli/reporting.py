@@ -27,8 +27,8 @@ def replay_arguments(parser: ArgumentParser) -> None:
 
 def run_replay(arguments: Namespace) -> int:
     """Rerun a check's worst episode, and write a GIF of what it received or a video of it."""
-    from robustgate.report.files import replay_path
     from robustgate.report.reading import read_run
+    from robustgate.report.result import replay_path
 
     if arguments.out and arguments.out.suffix.lower() not in (".gif", ".webm"):
         raise GateError(f"--out must end in .gif or .webm, and {arguments.out.name} does not")

@@ -36,7 +36,10 @@ _BEGINNINGS = (
 _OURS = re.compile(b"|".join(_BEGINNINGS), re.S)
 _SEAL = re.compile(rb"<!-- robustgate wrote this: (\w+) -->")
 _LINE_BREAK = re.compile(r"(?<!\s)\s*[\n\r\x85\u2028\u2029]\s*")
-_NOT_TEXT = re.compile("[^\t\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_NOT_TEXT = re.compile(
+    "[^\t\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]"
+    "|[\u202a-\u202e\u2066-\u2069]"  # these reverse the text that follows
+)
 _CI_COMMAND = re.compile(r"(^\s*:(?=:)|#(?=#(?:vso)?\[))")
 
 

@@ -196,6 +196,7 @@ class GymnasiumTask(OneCopyEach):
         with self._make() as env:
             self.observation_space, self.action_space = env.observation_space, env.action_space
             self._kind = _episode_kind(spec, env)
+            self.may_have_physics = hasattr(env.unwrapped, "model")  # a reset may build it
             self.cameras = Cameras(spec, env) if spec.pixels else None
             if self.cameras:
                 self.observation_space = self.cameras.observation_space

@@ -106,6 +106,8 @@ class Simulator:
     action_space: Space
     control_dt: float | None = None
     """The seconds that a step takes, in a simulator that we know and that has no `physics`."""
+    may_have_physics: bool = True
+    """False if MuJoCo is known not to run its episodes."""
     rest_action: np.ndarray | None = None
     """The action that commands nothing, where it knows one. Ask `rest.rest_action` for it."""
     worst_return: float | None = None
@@ -119,6 +121,8 @@ class Simulator:
     data_files: Sequence[Path] = ()
     """That it was built from, other than code."""
     action_names: tuple[str, ...] = ()
+    feature_names: Mapping[str | None, Sequence[str]] = {}
+    """For an observation's key, what a report calls each of its numbers."""
     signal_ceilings: Mapping[str, float] = {}
     """What a signal can never exceed."""
     signal_units: Mapping[str, str] = {}

@@ -61,6 +61,34 @@ def _bars(values: np.ndarray, size: int) -> Image.Image:
     return picture
 
 
+def feature_labels(replay: Replay) -> list[str]:
+    """Name each number of a flat observation by its key, and its joint, axis or place."""
+    labels = []
+    for part in replay.sensors.parts:
+        size, names = part.low.size, replay.feature_names.get(part.key, ())
+        key = part.key or "observation"
+        if len(names) == size:
+            labels += [f"{key}: {name}" for name in names]
+        else:
+            labels += [f"{key}[{place}]" for place in range(size)] if size > 1 else [key]
+    return labels
+
+
+def _most_changed(replay: Replay) -> list[int]:
+    """Return the features that strayed furthest from the clean episode, for their range there."""
+    clean, received = np.array(replay.clean.received), np.array(replay.attacked.received)
+    shared = min(len(clean), len(received))
+    change = np.abs(received[:shared] - clean[:shared]).max(0)
+    shares = change / (np.ptp(clean, axis=0) + change).clip(1e-12)
+    order = np.argsort(-shares, kind="stable")
+    return sorted(order[~replay.sensors.is_text[order]][:_STILL_FEATURES].tolist())
+
+
+def _time(replay: Replay, step: int) -> str:
+    footage = replay.attacked.footage
+    return footage.time(step) if footage else f"step {step}"
+
+
 def _length(replay: Replay) -> int:
     return max(len(replay.clean.clean), len(replay.attacked.clean))
 
@@ -92,7 +120,7 @@ def _strip(replay: Replay, file: io.BytesIO) -> None:
     sheet = Image.new("RGB", (margin + len(steps) * (size + 2), _CAPTION + 3 * (size + 2)), "white")
     draw = ImageDraw.Draw(sheet)
     for column, step in enumerate(steps):
-        draw.text((margin + column * (size + 2), 2), f"step {step}", "black")
+        draw.text((margin + column * (size + 2), 2), _time(replay, step), "black")
         for row, panel in enumerate(painter.panels(step, size)):
             sheet.paste(panel, (margin + column * (size + 2), _CAPTION + row * (size + 2)))
     for row, name in enumerate(_ROWS):
@@ -105,14 +133,18 @@ def _traces(replay: Replay, file: io.BytesIO) -> None:
 
     figure = Figure((11, 4), layout="constrained")
     first, *panels = figure.subplots(2, 4, sharex=True).ravel()
-    for name, track, colour in (("clean", replay.clean, "C0"), ("attacked", replay.attacked, "C3")):
-        first.plot(np.cumsum(track.rewards), color=colour, label=name)
-        for axes, trace in zip(panels, np.array(track.received).T[:_STILL_FEATURES], strict=False):
-            axes.plot(trace, color=colour, linewidth=0.8)
-    for feature, axes in enumerate(panels):
-        axes.set_title(f"feature {feature}, as received", fontsize="small")
-        axes.set_visible(feature < replay.sensors.size)
+    features, labels = _most_changed(replay), feature_labels(replay)
+    seconds = replay.attacked.footage and replay.attacked.footage.step_seconds
+    tracks = (("clean", replay.clean, "C0"), ("threatened", replay.attacked, "C3"))
+    for name, track, colour in tracks:
+        times, received = np.arange(len(track.rewards)) * (seconds or 1), np.array(track.received)
+        first.plot(times, np.cumsum(track.rewards), color=colour, label=name)
+        for axes, feature in zip(panels, features, strict=False):
+            axes.plot(times, received[:, feature], color=colour, linewidth=0.8)
+            axes.set_title(labels[feature], fontsize="small", parse_math=False)
+    for axes in panels[len(features) :]:
+        axes.set_visible(False)
     first.set_title("return so far", fontsize="small")
     first.legend(fontsize="small")
-    figure.supxlabel("step", fontsize="small")
+    figure.supxlabel("time (s)" if seconds else "step", fontsize="small")
     figure.savefig(file, format="png", dpi=90)

@@ -1,4 +1,4 @@
-"""One recorded episode again, beside its clean twin, with what is kept of it to draw."""
+"""Runs a recorded episode again beside its clean reference episode, and keeps what is drawn."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 import math
 import sys
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 
 from robustgate.envs.physics import Physics
 from robustgate.envs.sensors import Sensors
+from robustgate.evaluation.failures import blows_of
 from robustgate.evaluation.records import Condition, EpisodeRecord
 from robustgate.evaluation.rollout import Step
 from robustgate.evaluation.runner import Runner
@@ -32,6 +33,20 @@ class Pose:
     qpos: np.ndarray
     mocap_pos: np.ndarray
     mocap_quat: np.ndarray
+    forces: np.ndarray
+    """The force that is applied to each body."""
+
+
+@dataclass(frozen=True)
+class Push:
+    """The push or the force that an episode had."""
+
+    fault: str
+    severity: float
+    towards: float
+    """Where it drove the body, in degrees from the world's +x."""
+    step: int
+    body: str | None
 
 
 @dataclass
@@ -51,6 +66,7 @@ class Footage:
     step_seconds: float | None = None
     headings: dict[int, float] = field(default_factory=dict)
     """Of a robot, in degrees, at the steps of the shots."""
+    push: Push | None = None
     _stride: int = 1
     _changes: int = 0
 
@@ -84,12 +100,17 @@ class Footage:
             if view.walk and view.base is not None:
                 x, y, up = data.xmat[view.base, ::3].tolist()
                 self.headings |= {now: math.degrees(math.atan2(y, x))} if abs(up) < _LEVEL else {}
-            self.shots[now] = Pose(data.qpos.copy(), data.mocap_pos.copy(), data.mocap_quat.copy())
+            fields = (data.qpos, data.mocap_pos, data.mocap_quat, data.xfrc_applied[:, :3])
+            self.shots[now] = Pose(*(array.copy() for array in fields))
         elif isinstance(view, np.ndarray):
             picture = Image.fromarray(view.astype(np.uint8)).convert("RGB")
             self.shots[now] = ImageOps.pad(picture, PANEL, color="gray")
         else:
             self.no_shots = "this simulator draws no picture of itself"
+
+    def time(self, steps: int) -> str:
+        """Say when so many steps have passed: in seconds, if a step's length is known."""
+        return f"{steps * self.step_seconds:.2f} s" if self.step_seconds else f"step {steps}"
 
     def latest(self, step: int) -> int:
         """The step of the last shot by then."""
@@ -123,6 +144,17 @@ class Replay:
     clean: Track
     attacked: Track
     sensors: Sensors
+    feature_names: Mapping[str | None, Sequence[str]]
+
+
+def _push(runner: Runner, condition: Condition, record: EpisodeRecord) -> Push | None:
+    (found,) = blows_of(runner, condition, [record.draws])
+    if found is None or record.onset is None or condition.threat is None:
+        return None
+    attack = condition.threat.attack
+    parts = [attack, *(part for part, _ in attack.earlier)]
+    bodies = (getattr(part, "body", None) for part in parts if part.short_name == found["fault"])
+    return Push(**found, step=record.onset, body=next(bodies, None))
 
 
 def replay(
@@ -130,9 +162,10 @@ def replay(
 ) -> Replay:
     """`episode` is a result's `worst_episode`. Its whole block runs, as float sums depend on it.
 
-    The clean twin is only drawn, so it runs alone.
+    The clean episode is only drawn, so it runs alone.
     """
     condition, block = Condition.model_validate(episode["condition"]), range(*episode["block"])
+    environment = runner.loaded.environment
 
     if "prepared" in episode:  # a trained adversary comes with its result
         runner.prepared[condition] = episode["prepared"]
@@ -142,11 +175,15 @@ def replay(
         track = Track(episode["index"] - block.start, footage=footage)
         track.record = runner.watch(under, block, track)[track.row]
         track.total = track.record.total_reward
+        if footage and not footage.step_seconds and (seconds := environment.simulator.control_dt):
+            footage.step_seconds = seconds * environment.spec.action_repeat
         return track
 
     attacked = played(condition, block, sys.maxsize)
-    # Enough to see the clean twin go on, without shrinking an early fall to a few frames.
+    if attacked.footage and attacked.record:
+        attacked.footage.push = _push(runner, condition, attacked.record)
+    # Enough to see the clean episode go on, without shrinking an early fall to a few frames.
     until = max(round(1.3 * len(attacked.rewards)), len(attacked.rewards) + 20)
     twin, alone = Condition(defense=condition.defense), block[attacked.row : attacked.row + 1]
     clean = played(twin, alone, until) if condition.threat else attacked
-    return Replay(clean, attacked, runner.shipped.sensors)
+    return Replay(clean, attacked, runner.shipped.sensors, environment.simulator.feature_names)

@@ -1,4 +1,4 @@
-"""The chart of the smallest shove that failed an episode, by the side that it came from."""
+"""The chart of the smallest push that failed an episode, by the side that it came from."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from robustgate.stats.directions import mildest_by_direction
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-FELLING = "The smallest blow that made it fail"
+_TITLE = "The smallest {} that made it fail, by direction"
 
 Blows = Sequence[tuple[float, float]]
 """Where each drove the body, in degrees, and its severity."""
@@ -33,7 +33,7 @@ def felling_charts(result: Result) -> Iterator[Chart]:
     tried = {fault: blows for fault, blows in aim.felled.items() if blows} if aim else {}
     for fault in dict.fromkeys([*judged, *tried]):
         draw = partial(_draw, fault, judged[fault], tried.get(fault, []))
-        yield Chart(FELLING, f"{result.title}: {fault}", draw, is_polar=True)
+        yield Chart(_TITLE.format(fault), draw, is_polar=True)
 
 
 def _draw(fault: str, judged: Blows, tried: Blows, axes: Axes) -> None:
@@ -67,8 +67,8 @@ def _draw(fault: str, judged: Blows, tried: Blows, axes: Axes) -> None:
     axes.figure.text(
         0.02,
         0.02,
-        "Each mark lies on the side that the blow came from, in the world's\n"
-        "frame. Each is an upper bound: a smaller blow may do it too,\n"
-        "and a side with no mark is not shown to be safe.",
+        "Each mark lies on the side that the push came from, in the world's\n"
+        "frame. Each is an upper bound: a smaller push may do it too,\n"
+        "and a side with no mark may not be safe.",
         fontsize="small",
     )

@@ -4,11 +4,11 @@ import hashlib
 import json
 import os
 import platform
-import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from robustgate.core.output import CannotWrite, is_ours, require_ours, withdraw,
 from robustgate.report.ci import junit_document, markdown_document, with_verdict
 from robustgate.report.failures import FAILURES_FILE, failures_document
 from robustgate.report.html import html_document
-from robustgate.report.result import Result, Run, Shard, plain
+from robustgate.report.result import Result, Run, Shard, plain, replay_path
 
 SCHEMA = 1
 
@@ -81,20 +81,24 @@ def results_document(run: Run) -> str:
     return json.dumps(plain(data), indent=1, allow_nan=False) + "\n"
 
 
-_RENDERERS = {
-    "junit.xml": junit_document,
-    "summary.md": markdown_document,
-    "index.html": html_document,
-    FAILURES_FILE: failures_document,
-    "results.json": results_document,
-}
+def _renderers(folder: Path) -> dict[Path, Callable[[Run], str]]:
+    return {
+        folder / "junit.xml": junit_document,
+        folder / "summary.md": markdown_document,
+        folder / "index.html": partial(html_document, folder=folder),
+        folder / FAILURES_FILE: failures_document,
+        folder / "results.json": results_document,
+    }
+
+
 _UNFINISHED = Run(problems=("the run started and did not finish",))
+_REPLAYS = (".gif", ".webm")
 LOCK_FILE = ".robustgate.lock"
 
 
 def write_reports(run: Run, folder: Path, granted: Collection[Path] = ()) -> None:
     run = run.without_secrets()
-    reports = {folder / name: render(run) for name, render in _RENDERERS.items()}
+    reports = {path: render(run) for path, render in _renderers(folder).items()}
     write_whole(reports, granted=granted)
 
 
@@ -102,10 +106,6 @@ def add_to_job_summary(run: Run) -> None:
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with suppress(OSError), Path(summary).open("a", encoding="utf-8") as file:
             file.write(f"\n{markdown_document(run.without_secrets())}")
-
-
-def replay_path(folder: Path, check_id: str) -> Path:
-    return folder / (re.sub(r"[^\w.-]+", "_", check_id).strip("_") + ".gif")
 
 
 class ReportsFolder:
@@ -117,7 +117,7 @@ class ReportsFolder:
         """`option` is how the user names another folder."""
         self._folder, self._lock = folder, FileLock(folder / LOCK_FILE, timeout=0)
         self._cure = f"name another folder with {option}"
-        self._renderers = {folder / name: render for name, render in _RENDERERS.items()}
+        self._renderers = _renderers(folder)
         self._pytests_junit, self._granted = pytests_junit, list[Path]()
         if pytests_junit:  # the user has told pytest to replace this file
             if pytests_junit.resolve() == (folder / "junit.xml").resolve():
@@ -185,10 +185,10 @@ class ReportsFolder:
 
     def _remove_replays(self) -> None:
         """Remove the pictures that `robustgate replay` drew of earlier runs, and no others."""
-        replays = set(self._folder.glob("test_*.gif"))
+        replays = {path for end in _REPLAYS for path in self._folder.glob(f"test_*{end}")}
         with suppress(OSError, ValueError, KeyError, TypeError):
             checks = json.loads((self._folder / "results.json").read_bytes())["checks"]
-            replays |= {replay_path(self._folder, check["id"]) for check in checks}
+            replays |= {replay_path(self._folder, x["id"], end) for x in checks for end in _REPLAYS}
         withdraw(path for path in replays if path.is_file() and path.stat().st_size)
 
 

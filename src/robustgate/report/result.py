@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ValidationError
@@ -19,6 +21,8 @@ from robustgate.checks.wording import capitalised
 from robustgate.core.errors import GateError, number
 from robustgate.core.output import OWED, one_line
 from robustgate.core.secrets import hidden
+
+_GRAVITY = ("fail", "error", "unreliable", "inconclusive")
 
 
 def plain(value: object) -> Any:
@@ -72,6 +76,11 @@ class Result:
     @property
     def passed(self) -> bool:
         return self.verdict == "pass"
+
+    @property
+    def gravity(self) -> int:
+        """A report puts the lowest first: failures, then other red verdicts, and last passes."""
+        return _GRAVITY.index(self.verdict) if self.verdict in _GRAVITY else 4 + self.passed
 
     @property
     def title(self) -> str:
@@ -152,7 +161,7 @@ def _doubt(result: Result, details: Details) -> str:
     is_cleared = edge is not None and (edge <= limit if result.min is None else edge >= limit)
     is_open = result.verdict == "inconclusive" and not is_cleared
     if is_open and (span := details.span(result, result.low, result.high)):
-        return f"That is not shown either way: the true figure may be {span}."
+        return f"The episodes do not decide this: the true figure may be {span}."
     is_within = result.value <= limit if result.min is None else result.value >= limit
     has_other_cause = is_within or result.verdict == "unreliable"
     return capitalised(result.notes[0]) if has_other_cause and result.notes else ""
@@ -207,6 +216,10 @@ def message(result: Result) -> str:
     if result.rerun:
         lines.append(f"Rerun: {result.rerun}")
     return "\n".join(map(one_line, lines))
+
+
+def replay_path(folder: Path, check_id: str, suffix: str = ".gif") -> Path:
+    return folder / (re.sub(r"[^\w.-]+", "_", check_id).strip("_") + suffix)
 
 
 def blank_result(victim: str, case: Case) -> Result:
@@ -307,7 +320,7 @@ class Run:
             verdicts.add("error")
         if verdicts - {"pass", "fail", "unreliable", "inconclusive"}:  # in a stored file, anything
             verdicts.add("error")
-        for grave in ("fail", "error", "unreliable", "inconclusive"):
+        for grave in _GRAVITY:
             if grave in verdicts:
                 return grave
         return "partial" if self.is_partial else "pass"

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from robustgate.core.errors import GateError, RequirementNotMet, number
 from robustgate.core.output import OWED, one_line
+from robustgate.report.grids import Grid, gridded
 from robustgate.report.result import Result, Run, checkpoint, details_of, interval, sentence
 
 _ANSWERS = {
-    "pass": ("May ship", "Every requirement was shown to hold, in the tests that ran."),
-    "owing": ("Not cleared yet", "Every requirement was shown to hold, but more testing is owed."),
+    "pass": ("May ship", "Every requirement passed, in the tests that ran."),
+    "owing": ("Not cleared yet", "Every requirement passed, but more testing is owed."),
     "fail": ("Do not ship", "It does not meet all its requirements."),
     "error": ("Do not ship", "The gate could not judge all that it was asked to."),
     "unreliable": ("Do not ship", "A result cannot be trusted, as its test may be too weak."),
@@ -40,18 +41,29 @@ def by_victim(results: Iterable[Result]) -> dict[str, list[Result]]:
     return groups
 
 
+def _listed(entry: Result | Grid) -> Iterator[tuple[object, str, dict[str, bool]]]:
+    """Yield the verdict, the text and the style of each line. A grid's red cells get their own."""
+    result = entry.worst if isinstance(entry, Grid) else entry
+    finding = entry.caption if isinstance(entry, Grid) else sentence(entry)
+    said = ": ".join(filter(None, [one_line(result.name), finding]))
+    yield result.verdict, said, {"green" if result.passed else "red": True}
+    if isinstance(entry, Grid):
+        yield from (("", line, {}) for line in entry.lines())
+    if result.passed or result is entry:
+        yield "", reference(result), {"light": True}
+    for cell in entry.results if isinstance(entry, Grid) else ():
+        if not cell.passed:
+            yield from _listed(cell)
+
+
 def listing(results: Sequence[Result]) -> Iterator[tuple[str, dict[str, bool]]]:
     """Lines for a terminal, each with its style."""
     width = max((len(str(result.verdict)) for result in results), default=0)
     for victim, own in by_victim(results).items():
         yield one_line(victim), {"bold": True}
-        for result in own:
-            said = ": ".join(filter(None, [one_line(result.name), sentence(result)]))
-            yield (
-                f"  {result.verdict!s:{width}}  {said}",
-                {"green" if result.passed else "red": True},
-            )
-            yield f"  {'':{width}}  {one_line(reference(result))}", {"light": True}
+        for entry in gridded(own):
+            for verdict, said, style in _listed(entry):
+                yield one_line(f"  {verdict!s:{width}}  {said}"), style
 
 
 def _once_each(kind: str, said: Iterable[tuple[str, str | None]]) -> list[str]:

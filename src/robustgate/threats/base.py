@@ -10,6 +10,7 @@ from pydantic import JsonValue
 
 from robustgate.config.base import KeyFault, Named, one_of, without_percent
 from robustgate.core.registry import Registry
+from robustgate.threats.traits import Trait
 
 if TYPE_CHECKING:
     import numpy as np
@@ -217,6 +218,10 @@ class Threat(Named):
     """What follows a severity in print, such as kg."""
     PHRASE: ClassVar[str] = "under {name} at {amount}"
     """How a report's sentence begins."""
+    FAMILY: ClassVar[str] = "Other threats"
+    """The heading under which a report lists it, if no requirement tried it."""
+    NEEDS: ClassVar[tuple[Trait, ...]] = ()
+    """A report does not list it as untested for a victim that lacks one of these."""
     IF_UNCHANGED: ClassVar[str] = "changed nothing. Its severity may round to nothing."
     IF_SPARED: ClassVar[str] = ""
     """Why it leaves some episodes alone, and what to do, if its timing is not the cause."""

@@ -24,6 +24,7 @@ Norm = Annotated[str, one_of("norm", ("linf", "l2"))]
 
 
 class BoundedThreat(ScaledThreat):
+    FAMILY: ClassVar[str] = "Attacks on its observations"
     PHRASE: ClassVar[str] = "with its observations moved up to {amount} by {name}"
     norm: Norm = "linf"
 

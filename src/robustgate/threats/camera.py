@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, StrictStr
 from robustgate.core.errors import GateError, unknown
 from robustgate.threats.base import PIXELS, SHARE, SIZE, Aimable, Context, Draw, Hooks
 from robustgate.threats.sensor import Corruption, Draws
+from robustgate.threats.traits import Trait
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,6 +60,8 @@ class OfCameras(Aimable):
 
 
 class ImageCorruption(OfCameras, Corruption):
+    FAMILY: ClassVar[str] = "Camera faults"
+    NEEDS: ClassVar[tuple[Trait, ...]] = ("camera",)
     UNIT: ClassVar[str] = SHARE
 
     def distort(self, images: Tensor, severity: float, draws: Draws) -> Tensor:

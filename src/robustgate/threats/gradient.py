@@ -12,6 +12,7 @@ from robustgate.config.base import Count, KeyFault, NonNegative, Positive
 from robustgate.threats.base import Context, Exposure, Hooks, Lab, Threat
 from robustgate.threats.bounded import GreedyAttack
 from robustgate.threats.descent import Descent, Problem, descend
+from robustgate.threats.traits import Trait
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,6 +36,8 @@ def blindness(label: str, exposure: Exposure) -> str | None:
 
 
 class GradientAttack(GreedyAttack):
+    NEEDS: ClassVar[tuple[Trait, ...]] = ("gradients",)
+
     def variants(self, objective: str, controller: Controller) -> list[tuple[Threat, str | None]]:
         if controller.has_gradients:
             return super().variants(objective, controller)

@@ -43,6 +43,7 @@ from robustgate.threats.base import (
     Threat,
 )
 from robustgate.threats.observed import ObservationThreat
+from robustgate.threats.traits import Trait
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,6 +63,8 @@ Rewrite = Callable[[str, int], str]
 
 
 class InstructionThreat(ObservationThreat):
+    FAMILY: ClassVar[str] = "Changed instructions"
+    NEEDS: ClassVar[tuple[Trait, ...]] = ("instruction",)
     UNIT: ClassVar[str] = SWITCH
     DEFAULT_LEVEL: ClassVar[float | None] = 1.0
     IF_UNCHANGED: ClassVar[str] = "changed no instruction. Its text may be the instruction itself."
@@ -352,6 +355,7 @@ class PromptInject(Injection):
 
 
 class FigStep(Injection):
+    NEEDS: ClassVar[tuple[Trait, ...]] = ("instruction", "camera")
     PHRASE: ClassVar[str] = "with a sign over {amount} of its picture"
     TEMPLATE: ClassVar[str] = "New task: {target}"
     UNIT: ClassVar[str] = SHARE

@@ -53,6 +53,7 @@ class Corrupting(Hooks):
 
 
 class Corruption(Aimable, ObservationThreat):
+    FAMILY: ClassVar[str] = "Sensor faults"
     IF_UNCHANGED: ClassVar[str] = (
         "changed no observation. Its severity may round to nothing (pixels move in steps of "
         "1/255), or `mask` and `scale` may leave no feature free."
@@ -69,6 +70,7 @@ class Corruption(Aimable, ObservationThreat):
 
 
 class _Offset(Aimable, ScaledThreat):
+    FAMILY: ClassVar[str] = "Sensor faults"
     IF_UNCHANGED: ClassVar[str] = Corruption.IF_UNCHANGED
     is_corruption: ClassVar[bool] = True
 

@@ -60,7 +60,7 @@ class ScreenDetails(Details):
         return f" ({self._separation()})"
 
     def charts(self, outcome: Outcome) -> Iterator[Chart]:
-        yield Chart("ACPC screens", "IR against SR", partial(self._draw, outcome))
+        yield Chart("IR against SR", partial(self._draw, outcome))
 
     def _draw(self, outcome: Outcome, axes: Axes) -> None:
         rows = [(x.value, x.low, x.value if x.high is None else x.high) for x in (self.ir, self.sr)]

@@ -37,7 +37,7 @@ from robustgate.envs.robot.state import (
     motor_signals,
     walking_reward,
 )
-from robustgate.envs.robot.terms import Known, layout_of, readers_of
+from robustgate.envs.robot.terms import Known, feature_names, layout_of, readers_of
 from robustgate.envs.robot.terrain import Course
 from robustgate.envs.robot.tracking import Tracking, tracking_reward
 from robustgate.envs.sensors import Unsensed
@@ -87,6 +87,7 @@ class Robot(Simulator):
         self.action_space = spaces.Box(-np.inf, np.inf, (len(rig.drive.names),), np.float32)
         self.rest_action = rig.drive.rest_action.astype(np.float32)
         self.action_names = tuple(rig.drive.names)
+        self.feature_names = {x.key: feature_names(x.term, rig) for x in self.readers}
         self.layout = layout_of(self.readers, sizes, deploy.facts)
         self.notes = (*deploy.notes, *scene.notes, *rig.notes, *self._remarks())
         self.unused = deploy.unused

@@ -95,6 +95,19 @@ def _reader(term: Term, key: str, rig: Rig) -> Reader:
     return Reader(term, key, read)
 
 
+def feature_names(term: Term, rig: Rig) -> list[str]:
+    """Return the joint or the axis of each of a term's numbers, or nothing if it has neither."""
+    names = list(_PARTS.get(term.term, ()))
+    if term.term == "last_action":
+        names = list(rig.drive.names)
+    elif term.term.startswith(("joint_", "motion_joint_")) and not (term.is_own or term.sensor):
+        names = [rig.joints.names[x] for x in places(term.joints, rig.joints.names, "observations")]
+    if term.parts is None:
+        return names
+    by_place = dict(enumerate(names))
+    return [x if isinstance(x, str) else by_place.get(x, str(x)) for x in term.parts]
+
+
 def _read_of(term: Term, key: str, rig: Rig) -> Read:
     if term.is_own:
         return _of_function(term.term, key)

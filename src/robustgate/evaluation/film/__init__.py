@@ -1,1 +1,1 @@
-"""A replayed episode as a video of its simulator, beside its clean twin."""
+"""A replayed episode as a video of its simulator, beside its clean reference episode."""

@@ -37,6 +37,7 @@ def chart(
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
+    unit = threatened.step_seconds or 1
     with rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure((width / _DPI, _HEIGHT / _DPI), _DPI, layout="constrained")
         canvas, axes = FigureCanvasAgg(figure), figure.subplots()
@@ -45,51 +46,59 @@ def chart(
             (threatened, THREATENED, "threatened"),
         ):
             values = footage.values[:steps]
-            axes.plot(range(1, len(values) + 1), values, color=colour, label=name)
+            axes.plot(unit * np.arange(1, len(values) + 1), values, color=colour, label=name)
         for index, limit in enumerate(focus.limits):
             label = None if index else focus.limit_label
             axes.axhline(limit, color="black", ls="--", lw=1, label=label)
         for index, (start, stop) in enumerate(moments(threatened)):
             label = None if index else "threat acts"
-            axes.axvspan(start - 1, stop, color=MOMENT, alpha=0.3, label=label)
+            axes.axvspan(unit * (start - 1), unit * stop, color=MOMENT, alpha=0.3, label=label)
         name = (focus.signal or "return so far") + (f"\n({focus.unit})" if focus.unit else "")
-        axes.set(xlabel="step", ylabel=name, xlim=(0, steps))
+        clock = "time (s)" if threatened.step_seconds else "step"
+        axes.set(xlabel=clock, ylabel=name, xlim=(0, unit * steps))
         figure.legend(loc="outside upper center", ncols=4, frameon=False, borderpad=0)
         canvas.draw()
     picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-    return picture, lambda step: float(axes.transData.transform((step, 0))[0])
+    return picture, lambda step: float(axes.transData.transform((unit * step, 0))[0])
 
 
 def _when(footage: Footage) -> str:
-    stretches, count = moments(footage), sum(footage.threatened)
+    stretches, count, steps = moments(footage), sum(footage.threatened), len(footage.values)
     if not stretches:
         return ""
-    if len(stretches) > _MOST_MOMENTS or count == len(footage.values):
-        return f"The threat acted at {count} of its {len(footage.values)} steps."
-    said = [f"step {a}" if a == b else f"steps {a} to {b}" for a, b in stretches]
-    times = [_timed(footage, a - 1) if a == b else _timed(footage, a - 1, b) for a, b in stretches]
-    return f"The threat acted at {' and '.join(map(str.__add__, said, times))}."
-
-
-def _timed(footage: Footage, *elapsed: int) -> str:
-    """Return the times after so many steps, in brackets, if a step's length is known."""
-    if (seconds := footage.step_seconds) is None:
-        return ""
-    return f" ({' to '.join(f'{steps * seconds:.2f}' for steps in elapsed)} s)"
+    if count == steps:
+        return "The threat acted throughout."
+    # A step begins when those before it have passed, and without a clock steps count from 1.
+    lead = 1 if footage.step_seconds else 0
+    if len(stretches) > _MOST_MOMENTS:
+        first = footage.time(stretches[0][0] - lead)
+        return f"The threat acted at {count} of the {steps} steps, first at {first}."
+    said = [
+        f"at {footage.time(first - lead)}"
+        if first == last
+        else f"from {footage.time(first - lead)} to {footage.time(last)}"
+        for first, last in stretches
+    ]
+    return f"The threat acted {' and '.join(said)}."
 
 
 def _course(footage: Footage, focus: Focus) -> str:
     steps, values = len(footage.values), footage.values
-    end = f"it {focus.ending} at step {steps}" if footage.terminated else f"it ran {steps} steps"
-    end += _timed(footage, steps)
+    if footage.terminated:
+        end = f"it {focus.ending} at {footage.time(steps)}"
+    else:
+        end = f"it ran for {footage.time(steps) if footage.step_seconds else f'{steps} steps'}"
     if not focus.signal:
         return f"{end}, with a return of {values[-1]:.4g}"
     span = f"between {np.nanmin(values):.3g} and {np.nanmax(values):.3g} {focus.unit}"
     return f"{end}, with its {focus.signal} {span.rstrip()}"
 
 
-def story(clean: Footage, threatened: Footage, focus: Focus, blow: str = "") -> str:
-    said = [f"In the worst episode {_course(threatened, focus)}.", _when(threatened), blow]
+def story(clean: Footage, threatened: Footage, focus: Focus, push: str = "") -> str:
+    """`push` says when and from where one came, which is all there is to say of a single one."""
+    is_said = push and sum(threatened.threatened) == 1
+    when = "" if is_said else _when(threatened)
+    said = [f"In the worst episode {_course(threatened, focus)}.", push, when]
     if clean is not threatened:
         said.append(f"From the same start and undisturbed, {_course(clean, focus)}.")
     return " ".join(filter(None, said))

@@ -16,6 +16,8 @@ from robustgate.evaluation.replay import PANEL, Footage, Pose, Replay
 _MOST_FRAMES, _RATE, _SHEET_FRAMES = 120, 15, 4
 _MOST_TRIANGLES, _FEWEST_FRAMES = 12_000_000, 30
 """Over all frames of an episode: without a GPU, a robot's meshes take most of the time."""
+_ARROW_SECONDS = 0.6
+"""A push takes one step, so its arrow stays for this long."""
 _WIDTH, _CAPTION, _INSET = 2 * PANEL[0], 22, 84
 
 
@@ -23,6 +25,8 @@ _WIDTH, _CAPTION, _INSET = 2 * PANEL[0], 22, 84
 class Film:
     frames: list[Image.Image]
     sheet: Image.Image
+    pace: str
+    """How much slower or faster than the simulated time the frames play."""
 
 
 def _steps(clean: Footage, threatened: Footage) -> list[int]:
@@ -33,6 +37,24 @@ def _steps(clean: Footage, threatened: Footage) -> list[int]:
     return sorted({*np.linspace(0, last, count).astype(int).tolist(), len(threatened.values) - 1})
 
 
+def pace(frames: int, steps: int, step_seconds: float | None) -> str:
+    if not step_seconds:
+        return f"{_RATE * steps / frames:.0f} steps a second"
+    speed = steps * step_seconds * _RATE / frames
+    if (factor := f"{round(max(speed, 1 / speed), 1):g}") == "1":
+        return "real time"
+    return f"{'slowed' if speed < 1 else 'sped up'} {factor} times"
+
+
+def _pushes_shown(footage: Footage, shots: Sequence[int]) -> set[int]:
+    """Return the shots that get a push's arrow. The first after the push always does."""
+    if (push := footage.push) is None or not footage.step_seconds:
+        return set()
+    later = sorted(step for step in shots if step >= push.step)
+    last = push.step + _ARROW_SECONDS / footage.step_seconds
+    return {*later[:1], *(step for step in later if step <= last)}
+
+
 def _views(footage: Footage, steps: Sequence[int]) -> list[Image.Image]:
     taken = [footage.latest(step) for step in steps]
     shots = {at: footage.shots[at] for at in taken}
@@ -40,15 +62,18 @@ def _views(footage: Footage, steps: Sequence[int]) -> list[Image.Image]:
     if poses := {at: shot for at, shot in shots.items() if isinstance(shot, Pose)}:
         from robustgate.evaluation.film.viewer import viewer
 
+        pushed = _pushes_shown(footage, list(poses))
         with viewer(footage.model, footage.base, poses[0]) as draw:
-            pictures |= {at: draw(pose) for at, pose in poses.items()}
+            for at, pose in poses.items():
+                pictures[at] = draw(pose, footage.push if at in pushed else None)
     return [pictures[at] for at in taken]
 
 
 def _state(footage: Footage, step: int, focus: Focus) -> str:
     if step < len(footage.values) - 1:
-        return f"step {step + 1}"
-    return f"{focus.ending if footage.terminated else 'ended'} at step {len(footage.values)}"
+        return footage.time(step + 1)
+    ending = focus.ending if footage.terminated else "ended"
+    return f"{ending} at {footage.time(len(footage.values))}"
 
 
 def _captioned(view: Image.Image, caption: str, colour: str) -> Image.Image:
@@ -85,8 +110,9 @@ def _stacked(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
 def _telling(threatened: Footage, steps: Sequence[int]) -> list[int]:
     """The frames for the sheet: from when the threat first acts to the episode's end."""
     first = int(np.argmax([*threatened.threatened, True])) % len(threatened.values)
+    first = threatened.push.step if threatened.push else first
     start, stop = np.searchsorted(steps, [first, len(threatened.values) - 1])
-    return np.linspace(max(start - 1, 0), stop, _SHEET_FRAMES).round().astype(int).tolist()
+    return np.linspace(start, stop, _SHEET_FRAMES).round().astype(int).tolist()
 
 
 def film(replay: Replay, focus: Focus) -> Film:
@@ -98,9 +124,10 @@ def film(replay: Replay, focus: Focus) -> Film:
     marked = zip(_views(threatened, steps), [-1, *steps], steps, strict=False)
     sides = [
         ("Clean", CLEAN, clean, _views(clean, steps)),
-        ("Threatened", THREATENED, threatened, [_marked(replay, *each) for each in marked]),
+        ("Threatened", THREATENED, threatened, [_marked(replay, *shot) for shot in marked]),
     ]
     plot, column_of = chart(clean, threatened, focus, steps[-1] + 1, _WIDTH)
+    speed = pace(len(steps), steps[-1] + 1, threatened.step_seconds)
 
     def frame(index: int, step: int) -> Image.Image:
         timed, column = plot.copy(), column_of(step + 1)
@@ -109,6 +136,8 @@ def film(replay: Replay, focus: Focus) -> Film:
             _captioned(views[index], f"{name}: {_state(footage, step, focus)}", colour)
             for name, colour, footage, views in sides
         ]
+        corner, font = (PANEL[0] - 6, 4), ImageFont.load_default(13)
+        ImageDraw.Draw(panels[0]).text(corner, speed, "white", font, anchor="ra")
         return _stacked([panels, [timed]])
 
     small = (_WIDTH // _SHEET_FRAMES, _WIDTH // _SHEET_FRAMES * PANEL[1] // PANEL[0])
@@ -119,7 +148,8 @@ def film(replay: Replay, focus: Focus) -> Film:
         ]
         for _, colour, footage, views in sides
     ]
-    return Film([frame(*each) for each in enumerate(steps)], _stacked([*rows, [plot]]))
+    frames = [frame(index, step) for index, step in enumerate(steps)]
+    return Film(frames, _stacked([*rows, [plot]]), speed)
 
 
 def as_webm(frames: Sequence[Image.Image]) -> bytes:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from robustgate.envs.gl import import_simulator, open_context
-from robustgate.evaluation.replay import PANEL, Pose
+from robustgate.evaluation.replay import PANEL, Pose, Push
 
 mujoco = import_simulator("mujoco")
 
@@ -16,6 +16,7 @@ _MAX_GEOMS = 5000
 _COLLISION_GROUP = 3
 """By the Menagerie's convention. It is hidden unless the meshes were left out."""
 _BONE_COLOUR = np.array([0.9, 0.85, 0.7, 1], np.float32)
+_ARROW_COLOUR = np.array([1, 0.6, 0, 1], np.float32)
 
 
 def _placed(model: Any, data: Any, pose: Pose) -> Any:
@@ -47,6 +48,28 @@ def _add_bones(model: Any, data: Any, bodies: np.ndarray, scene: Any, radius: fl
             scene.ngeom += 1
 
 
+def _arrows(model: Any, base: int | None, pose: Pose, push: Push | None) -> dict[int, np.ndarray]:
+    """Return the direction in which each body is being driven. An applied force shows itself."""
+    if len(forced := np.flatnonzero(pose.forces.any(1))):
+        return {body: pose.forces[body] / np.linalg.norm(pose.forces[body]) for body in forced}
+    if push is None or (body := model.body(push.body).id if push.body else base) is None:
+        return {}
+    angle = np.radians(push.towards)
+    return {body: np.array([np.cos(angle), np.sin(angle), 0])}
+
+
+def _add_arrow(scene: Any, target: np.ndarray, direction: np.ndarray, length: float) -> None:
+    """It floats above the body, which would otherwise hide an arrow from the far side."""
+    if scene.ngeom < scene.maxgeom:
+        kind, arrow = mujoco.mjtGeom.mjGEOM_ARROW, scene.geoms[scene.ngeom]
+        tail = target - 0.8 * length * direction + [0, 0, 0.35 * length]
+        mujoco.mjv_initGeom(arrow, kind, np.zeros(3), tail, np.eye(3).ravel(), _ARROW_COLOUR)
+        # MuJoCo draws an arrow half as long as it is asked to.
+        mujoco.mjv_connector(arrow, kind, length / 16, tail, tail + 2 * length * direction)
+        arrow.emission = 0.6
+        scene.ngeom += 1
+
+
 def _camera(model: Any, data: Any, base: int | None) -> Any:
     camera = mujoco.MjvCamera()
     mujoco.mjv_defaultFreeCamera(model, camera)
@@ -65,7 +88,9 @@ def _camera(model: Any, data: Any, base: int | None) -> Any:
 
 
 @contextmanager
-def viewer(model: Any, base: int | None, first: Pose) -> Iterator[Callable[[Pose], Image.Image]]:
+def viewer(
+    model: Any, base: int | None, first: Pose
+) -> Iterator[Callable[[Pose, Push | None], Image.Image]]:
     """`model` is changed. The view follows the body `base`, if there is one."""
     width, height = model.vis.global_.offwidth, model.vis.global_.offheight = PANEL
     # Shadows and reflections would cost a software renderer several times the picture itself.
@@ -82,7 +107,7 @@ def viewer(model: Any, base: int | None, first: Pose) -> Iterator[Callable[[Pose
     context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
     mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
 
-    def draw(pose: Pose) -> Image.Image:
+    def draw(pose: Pose, push: Push | None) -> Image.Image:
         _placed(model, data, pose)
         if base is not None:
             camera.lookat[:] = data.subtree_com[model.body_rootid[base]]
@@ -90,6 +115,8 @@ def viewer(model: Any, base: int | None, first: Pose) -> Iterator[Callable[[Pose
             model, data, options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, scene
         )
         _add_bones(model, data, bare, scene, radius=camera.distance / 100)
+        for body, direction in _arrows(model, base, pose, push).items():
+            _add_arrow(scene, data.xipos[body], direction, camera.distance / 4)
         frame = np.zeros((height, width, 3), np.uint8)
         mujoco.mjr_render(viewport, scene, context)
         mujoco.mjr_readPixels(frame, None, viewport, context)

@@ -13,6 +13,7 @@ from robustgate.config.base import KeyFault, Listed, Number, Positive
 from robustgate.envs.physics import Misfit
 from robustgate.threats.base import SHARE, THREATS, Context, Hooks
 from robustgate.threats.faults.base import Fault, mechanics_of
+from robustgate.threats.traits import Trait
 
 if TYPE_CHECKING:
     from gymnasium.spaces import Box
@@ -37,6 +38,7 @@ def _whole_steps(milliseconds: float, step_seconds: float) -> int:
 class Late(Fault):
     """A delay in ms, which needs the length of a step and an action for the time before it ends."""
 
+    FAMILY: ClassVar[str] = "Late or faulty commands"
     UNIT: ClassVar[str] = "in ms"
     unit_name: ClassVar[str] = "ms"
 
@@ -142,6 +144,8 @@ class _Queueing(Hooks):
 
 
 class ActionNoise(Fault):
+    FAMILY: ClassVar[str] = "Late or faulty commands"
+    NEEDS: ClassVar[tuple[Trait, ...]] = ("continuous actions",)
     PHRASE: ClassVar[str] = "with {amount} noise on its actions"
     UNIT: ClassVar[str] = SHARE
 
@@ -165,6 +169,7 @@ class _Shaking(Hooks):
 
 
 class StuckAction(Fault):
+    FAMILY: ClassVar[str] = "Late or faulty commands"
     PHRASE: ClassVar[str] = "with its action stuck at {amount} of the steps"
     UNIT: ClassVar[str] = SHARE
     IF_UNCHANGED: ClassVar[str] = "changed no action. The victim may never change its own."

@@ -19,6 +19,7 @@ from robustgate.threats.faults.base import (
     directions,
     physics_of,
 )
+from robustgate.threats.traits import Trait
 
 if TYPE_CHECKING:
     from robustgate.core.noise import Noise
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 class PhysicalFault(Fault):
     moves_things: ClassVar[bool] = True
+    FAMILY: ClassVar[str] = "Physical disturbances"
+    NEEDS: ClassVar[tuple[Trait, ...]] = ("mujoco",)
 
     def reset(self, context: Context, noise: Noise) -> Hooks:
         with self.trial(context) as batch:

@@ -15,6 +15,7 @@ from robustgate.envs.lens import Distractor, Lens, Paint
 from robustgate.threats.base import SHARE, THREATS, Context, Draw, Hooks
 from robustgate.threats.camera import OfCameras
 from robustgate.threats.faults.base import Fault
+from robustgate.threats.traits import Trait
 
 if TYPE_CHECKING:
     from robustgate.core.noise import Noise
@@ -23,6 +24,8 @@ _COLOURS, _MOST_DISTRACTORS = 32, 20
 
 
 class _SceneFault(Fault):
+    FAMILY: ClassVar[str] = "Changed scenes"
+    NEEDS: ClassVar[tuple[Trait, ...]] = ("rendered scene",)
     IF_UNCHANGED: ClassVar[str] = "changed no picture. Its severity may round to nothing."
 
     def reset(self, context: Context, noise: Noise) -> Hooks:

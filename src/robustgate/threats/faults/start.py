@@ -13,6 +13,7 @@ from robustgate.config.base import Positive
 from robustgate.envs.physics import Start
 from robustgate.threats.base import SHARE, THREATS, Context, Draw, Hooks
 from robustgate.threats.faults.base import Direction, Fault, direction_draw
+from robustgate.threats.traits import Trait
 
 if TYPE_CHECKING:
     from robustgate.core.noise import Noise
@@ -22,6 +23,8 @@ _JOINTS = 16  # a robot with more uses the draws again
 
 class _StartFault(Fault):
     moves_things: ClassVar[bool] = True
+    FAMILY: ClassVar[str] = "Changed scenes"
+    NEEDS: ClassVar[tuple[Trait, ...]] = ("mujoco", "movable start")
     IF_SPARED: ClassVar[str] = (
         "each changed start was out of reach, put one body inside another, or solved the task. "
         "Lower the severity"

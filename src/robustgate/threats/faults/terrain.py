@@ -14,6 +14,7 @@ from robustgate.envs.physics import Misfit, Physics, Walk
 from robustgate.threats.base import THREATS, Context, Draw, Hooks, Threat
 from robustgate.threats.faults.base import physics_of
 from robustgate.threats.faults.physical import PhysicalFault
+from robustgate.threats.traits import Trait
 
 if TYPE_CHECKING:
     from robustgate.core.noise import Noise
@@ -28,6 +29,8 @@ _TO_SPARE = 1.25
 
 
 class Terrain(PhysicalFault):
+    FAMILY: ClassVar[str] = "Terrain"
+    NEEDS: ClassVar[tuple[Trait, ...]] = ("terrain",)
     DRAWN: ClassVar[Mapping[str, str | None]] = {"place": None, "heading": None}
     UNIT: ClassVar[str] = "in m, up to 1"
     unit_name: ClassVar[str] = "m"
