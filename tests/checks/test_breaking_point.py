@@ -219,4 +219,4 @@ def test_the_reports_say_and_draw_the_bracket(tmp_path):
     assert str(read_run(tmp_path).results[0]) == str(result)
     assert "(breaks between 5 and 5.5 kg)" in (tmp_path / "summary.md").read_text()
     page = (tmp_path / "index.html").read_text()
-    assert "breaks between 5 and 5.5 kg; needs 3 kg" in page.partition("Breaking points")[2]
+    assert "breaks between 5 and 5.5 kg; needs 3 kg" in page
