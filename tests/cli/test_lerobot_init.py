@@ -92,7 +92,7 @@ def test_init_takes_the_task_from_the_run(run, tmp_path, monkeypatch, source):
     assert {requirement["check"] for requirement in asked} == {"success_rate"}
     assert [requirement.get("fault") for requirement in asked[:2]] == [None, "inference_delay"]
     workflow = (tmp_path / ".github/workflows/robustness.yml").read_text()
-    assert '"3.12"' in workflow and "robustgate[pusht,lerobot]" in workflow
+    assert '"3.11"' not in workflow and "[pusht,lerobot]" in workflow
     assert main(["validate", "thresholds/pusht_lerobot.yaml"]) == 0
 
 

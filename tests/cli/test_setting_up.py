@@ -77,11 +77,12 @@ def test_init_reads_a_zoo_folder(empty, external, capsys, monkeypatch):
     assert main(["init", str(external / "zoo/ppo/LunarLander-v2_1")]) == 0
     assert "LunarLander-v2 is retired, so this uses LunarLander-v3" in capsys.readouterr().out
     steps = yaml.safe_load((empty.folder / ".github/workflows/robustness.yml").read_text())
-    assert {"run": "pytest robustness_tests/"} in steps["jobs"]["gate"]["steps"]
+    commands = [step.get("run", "") for step in steps["jobs"]["gate"]["steps"]]
+    assert "pytest robustness_tests/" in commands
     (release,) = empty.folder.glob("thresholds/release/*.yaml")
     assert yaml.safe_load(release.read_text())["requirements"][1]["attack"]["name"] == "auto"
     assert "release" in steps[True]  # as YAML reads `on`
-    assert "--robust-thresholds thresholds/release " in steps["jobs"]["gate"]["steps"][-2]["run"]
+    assert any("--robust-thresholds thresholds/release " in command for command in commands)
     assert main(["validate"]) == main(["validate", "thresholds/release"]) == 0
 
 

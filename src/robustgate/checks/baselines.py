@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -59,20 +59,24 @@ def _without_folders(value: Any) -> object:
     return PurePath(value).name if is_path else value
 
 
-def _differences(
+def changed_keys(
     ours: Mapping[str, object], theirs: Mapping[str, object], at: str = ""
-) -> list[str]:
-    found = []
+) -> Iterator[tuple[str, object, object]]:
+    """Yield each dotted key whose values differ, with our value and theirs."""
     for key in dict.fromkeys([*ours, *theirs]):
         here, there = ours.get(key), theirs.get(key)
         if isinstance(here, Mapping) and isinstance(there, Mapping):
-            found += _differences(here, there, f"{at}{key}.")
+            yield from changed_keys(here, there, f"{at}{key}.")
         elif _without_folders(hidden({key: here})) != _without_folders(hidden({key: there})):
-            found.append(f"{at}{key} is {here} here and {there} there")
-    return found
+            yield f"{at}{key}", here, there
 
 
-def _setting(env: Mapping[str, Any], seed: int, floor: Any) -> dict[str, object]:
+def _differences(ours: Mapping[str, object], theirs: Mapping[str, object]) -> list[str]:
+    changes = changed_keys(ours, theirs)
+    return [f"{key} is {here} here and {there} there" for key, here, there in changes]
+
+
+def task_setting(env: Mapping[str, Any], seed: int, floor: Any) -> dict[str, object]:
     task = {"deterministic": False} | {x: env[x] for x in env if x not in _NOT_THE_TASK}
     task["wrappers"] = [x for x in env["wrappers"] if role_of(x["name"]) is not Role.VIEW]
     return {"env": json.loads(json.dumps(task, default=str)), "seed": seed, "floor": floor}
@@ -80,7 +84,7 @@ def _setting(env: Mapping[str, Any], seed: int, floor: Any) -> dict[str, object]
 
 def _setting_of(runner: Runner, robot: Split | None) -> dict[str, object]:
     env = robot.task if robot else runner.loaded.spec.env.model_dump()
-    return _setting(env, runner.sampling.seed, runner.sampling.floor)
+    return task_setting(env, runner.sampling.seed, runner.sampling.floor)
 
 
 def _robots(candidate: Runner, theirs: Split | None) -> tuple[Split, Split] | tuple[None, None]:
@@ -273,7 +277,7 @@ def nearest(
     def differences(check: dict[str, Any]) -> list[str]:
         given, robot = check["provenance"], own and _stored_robot(check)
         env = robot.task if robot else given["victim"]["env"]
-        theirs = _setting(env, given["seed"], given["floor"])
+        theirs = task_setting(env, given["seed"], given["floor"])
         asked, stored = (_as_it_acts(x, robot) for x in (measured.params(), _measured(check)[1]))
         threat = _differences(asked, stored)
         return _differences(_setting_of(candidate, robot and own), theirs) + threat

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from robustgate.cli import calibrating, describing, measuring, reporting, setting_up
+from robustgate.cli import calibrating, describing, history, measuring, reporting, setting_up
 from robustgate.core.errors import GateError
 from robustgate.core.output import as_lines
 from robustgate.core.secrets import hidden
@@ -24,6 +24,8 @@ _COMMANDS = {
     "scenes": (measuring.run_scenes, measuring.scenes_arguments),
     "replay": (reporting.run_replay, reporting.replay_arguments),
     "report": (reporting.run_report, reporting.report_arguments),
+    "history": (history.run_history, history.history_arguments),
+    "comment": (history.run_comment, history.comment_arguments),
     "cache": (measuring.run_cache, measuring.cache_arguments),
 }
 """Each function's docstring is its command's help."""

@@ -20,6 +20,7 @@ _BEGINNINGS = (
     rb'\{\s*"schema":\s*\d+,\s*"verdict":\s*"\w+",\s*"partial":\s*\w+,\s*"left_out"',
     rb'<testsuites name="robustgate"',
     rb"## robustgate verdict: \w+ \(",
+    rb"<!-- robustgate history -->",
     rb"\s*<!doctype html>.{0,400}<title>robustgate: \w+</title>",
     rb"victim,attack,objective,temporal,defense,attacker,budget,",
     rb'\[\s*\{"victim": [^\n]*"temporal": [^\n]*"attacker": ',

@@ -5,7 +5,7 @@ request.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from xml.etree import ElementTree
@@ -18,6 +18,12 @@ from robustgate.report.result import Result, Run, headline, message, sentence
 from robustgate.report.text import answer, by_victim, closing, partiality, reference, when
 
 _MOST_MESSAGES, _MOST_ROWS = 20, 300
+# GitHub finds mentions, issues, addresses and emoji after it has read the Markdown, so a backslash
+# does not stop it. A space of no width, at each of these places, does.
+_LINKED = re.compile(
+    r"(?<=@)|(?<=#)(?=\d)|(?<=gh-)(?=\d)|(?<=:)(?=//)|(?<=www)(?=\.)|(?<=:)(?<!\d:)(?=[\w+-]+:)",
+    re.IGNORECASE,
+)
 
 
 def _junit_case(result: Result) -> TestCase:
@@ -83,9 +89,38 @@ def _finished(root: ElementTree.Element, suites: list[TestSuite]) -> str:
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"
 
 
-def _escaped(value: str) -> str:
-    """On one line, with nothing that Markdown or HTML would act on."""
-    return re.sub(r"([\\`*_\[\]<>|&~#!$@])", r"\\\1", " ".join(one_line(value).split()))
+def escaped(value: str) -> str:
+    """Return the text on one line, with nothing that Markdown, HTML or GitHub would act on."""
+    pieces = _LINKED.split(" ".join(one_line(value).split()))
+    return "&#8203;".join(re.sub(r"([\\`*_\[\]<>|&~#!$@])", r"\\\1", piece) for piece in pieces)
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Join cells that are already escaped."""
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def shortened(markdown: str, most_bytes: int) -> str:
+    """Keep the lines that fit, and close the code block or the fold that the cut left open."""
+    if len(markdown.encode()) <= most_bytes:
+        return markdown
+    notice = "\n\nThis is cut short. The reports folder has the rest.\n"
+    kept, fence, fold, size = [], "", "", len(notice)
+    for line in markdown.split("\n"):
+        inside, folded = fence, fold
+        if fence:
+            inside = "" if line == fence else fence
+        elif line.startswith("```"):
+            inside = line.removesuffix("text")
+        elif line.startswith(("<details>", "</details>")):
+            folded = "</details>" if line.startswith("<details>") else ""
+        size += len(line.encode()) + 1
+        if size + len(inside) + len(folded) + 2 > most_bytes:
+            break
+        kept.append(line)
+        fence, fold = inside, folded
+    return "\n".join([*kept, fence, "", fold]).rstrip() + notice
 
 
 def _fenced(text: str) -> str:
@@ -94,22 +129,22 @@ def _fenced(text: str) -> str:
 
 
 def _table(results: Sequence[Result]) -> str:
-    lines = [("verdict", "requirement", "test"), ("---",) * 3]
+    lines = []
     for result in results:
-        name = f"**{_escaped(result.name)}** " if result.name.strip() else ""
+        name = f"**{escaped(result.name)}** " if result.name.strip() else ""
         lines.append(
             (
-                _escaped(str(result.verdict)),
-                name + _escaped(sentence(result)),
-                _escaped(reference(result)),
+                escaped(str(result.verdict)),
+                name + escaped(sentence(result)),
+                escaped(reference(result)),
             )
         )
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown_table(("verdict", "requirement", "test"), lines)
 
 
 def _tables(results: Sequence[Result]) -> Iterator[str]:
     for victim, own in by_victim(results[:_MOST_ROWS]).items():
-        yield f"### {_escaped(victim)}"
+        yield f"### {escaped(victim)}"
         yield _table(own)
     if results[_MOST_ROWS:]:
         yield f"{len(results) - _MOST_ROWS} more are in `index.html`."
@@ -121,9 +156,9 @@ def markdown_document(run: Run) -> str:
     )
     *remarks, verdict = closing(run)
     ruling, reason = answer(run)
-    dated = f" This run ended on {_escaped(when(run))}." if when(run) else ""
-    parts = [f"## robustgate {_escaped(verdict)}", f"**{ruling}.** {reason}{dated}"]
-    parts += map(_escaped, remarks)
+    dated = f" This run ended on {escaped(when(run))}." if when(run) else ""
+    parts = [f"## robustgate {escaped(verdict)}", f"**{ruling}.** {reason}{dated}"]
+    parts += map(escaped, remarks)
     if red:
         parts += [*_tables(red), *(_fenced(message(result)) for result in red[:_MOST_MESSAGES])]
     if green:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from robustgate.api.gate import Gate
@@ -19,7 +18,7 @@ from robustgate.core.errors import shown
 from robustgate.evaluation.blocks import is_costly
 from robustgate.formats.base import Recognised, VictimSpec
 from robustgate.tools.calibration import sampling_from
-from robustgate.tools.scaffold import templates, trial
+from robustgate.tools.scaffold import templates, trial, workflow
 from robustgate.tools.scaffold.attack import starter_attacks
 from robustgate.tools.scaffold.manipulation import manipulation_gate
 from robustgate.tools.scaffold.portable import as_yaml, portable_victim
@@ -27,7 +26,7 @@ from robustgate.tools.scaffold.portable import as_yaml, portable_victim
 
 @dataclass(frozen=True)
 class Scaffold:
-    files: dict[Path, str]
+    files: dict[Path, str | bytes]
     remarks: list[str]
     works: bool
     left_to_do: str = ""
@@ -93,16 +92,14 @@ def _tried(session: Session, file: Path, name: str, clock: trial.Clock) -> Scaff
 
 def gate_files(
     name: str, victim: Path, spec: VictimSpec, requirements: Callable[[bool], str]
-) -> dict[Path, str]:
-    extras = _extras(spec)
-    renders = bool(spec.env.pixels or {"mujoco", "dmc", "metaworld"} & set(extras))  # videos too
+) -> dict[Path, str | bytes]:
     return {
         Path("thresholds", f"{name}.yaml"): templates.header(victim, False) + requirements(False),
         Path("thresholds/release", f"{name}.yaml"): templates.header(victim, True)
         + requirements(True),
         Path("thresholds/schema.json"): json.dumps(thresholds_schema(), indent=1) + "\n",
         Path("robustness_tests/test_gate.py"): templates.TESTS,
-        Path(".github/workflows/robustness.yml"): templates.workflow(extras, renders=renders),
+        **workflow.files(spec),
     }
 
 
@@ -151,12 +148,5 @@ def _findings(spec: VictimSpec) -> list[str]:
         f"normaliser: {shown(normaliser) if normaliser else otherwise}",
         f"wrappers: {', '.join(wrappers) or 'none'}",
         *(f"note: {each}" for each in spec.notes),
+        *workflow.remarks(spec),
     ]
-
-
-def _extras(spec: VictimSpec) -> list[str]:
-    registered = gymnasium.registry.get(spec.env.id.rpartition(":")[2])
-    hints = f"{spec.format} {spec.env.suite} {registered.entry_point if registered else ''}"
-    hints = hints.replace("robot", "mujoco") if spec.env.suite == "robot" else hints
-    simulators = ("box2d", "mujoco", "highway", "envpool", "dmc", "metaworld", "pusht")
-    return [extra for extra in (*simulators, "onnx", "lerobot", "server") if extra in hints]

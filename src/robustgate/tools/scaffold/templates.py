@@ -1,9 +1,7 @@
 """The text of the files that a new project starts with."""
 
-import json
 import os
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -65,34 +63,6 @@ _RETENTION = """\
     min: 0.6
 """
 
-_WORKFLOW = """\
-name: robustness
-on:
-  pull_request:
-  release: {{types: [published]}}
-  workflow_dispatch:  # to try a release first
-jobs:
-  gate:
-    runs-on: ubuntu-latest
-    steps:
-      - uses: actions/checkout@v6
-        with: {{lfs: true}}
-      - uses: actions/setup-python@v6
-        with: {{python-version: "{python}"}}
-{renderer}      - run: {install}
-      - run: pytest robustness_tests/
-      - run: pytest robustness_tests/ --robust-thresholds thresholds/release \
---robust-reports reports/release
-        if: github.event_name != 'pull_request'
-      - uses: actions/upload-artifact@v7
-        if: always()
-        with: {{name: robustness-reports, path: reports}}
-"""
-_RENDERER = (
-    "      - run: sudo apt-get update && sudo apt-get install -y libegl1 libgl1 libopengl0"
-    " libgl1-mesa-dri\n"
-)
-
 
 def header(victim: Path, is_for_release: bool) -> str:
     template, folder = (
@@ -144,15 +114,3 @@ def _retention(is_for_release: bool, has_pixels: bool, attacks: Sequence[str]) -
     written = [name if has_pixels else f"{{name: {name}, scale: std}}" for name in names]
     budget = "2/255" if has_pixels else "0.01  # of each feature's standard deviation"
     return "".join(_RETENTION.format(attack=attack, budget=budget) for attack in written)
-
-
-def workflow(extras: list[str], *, renders: bool) -> str:
-    """Installs robustgate from where this copy came, if that was a repository."""
-    origin = json.loads(metadata.distribution("robustgate").read_text("direct_url.json") or "{}")
-    package = f"robustgate[{','.join(extras)}]" if extras else "robustgate"
-    install = f"pip install -r requirements.txt  # which must install {package}"
-    # A URL with a password in it must not reach a committed file.
-    if "vcs_info" in origin and "@" not in origin["url"] and not origin["url"].startswith("file:"):
-        install = f"pip install '{package} @ git+{origin['url']}@{origin['vcs_info']['commit_id']}'"
-    python = "3.12" if "lerobot" in extras else "3.11"
-    return _WORKFLOW.format(python=python, install=install, renderer=_RENDERER if renders else "")
