@@ -205,11 +205,11 @@ def doubt(old: Result, new: Result) -> str:
         return "a result records only the task's settings, and not its code or behaviour"
     if _baseline_moved(old, new):
         return "the baseline has another score, on another number of episodes"
-    files = (
+    before, after = (
         {key: digest for key, digest in x.provenance["sha256"].items() if key.startswith("data[")}
         for x in (old, new)
     )
-    if any(changed_keys(*files)):
+    if any(changed_keys(before, after)):
         return "the files under data differ"
     robots = [result.provenance.get("robot") for result in (old, new)]
     is_same_simulator = all(robots) and not any(changed_keys(*(x["software"] for x in robots if x)))

@@ -85,7 +85,7 @@ def plan_by_hand(
     environment = Environment.around(open_simulator(spec.env), spec.env)
     victim = portable_victim(victim, spec, folder) | {"factory": f"{_MODULE}:load"}
     requirements = partial(templates.unmeasured, has_pixels=bool(environment.sensors.images))
-    files = {folder / _MODULE: _factory(contents, environment)}
+    files: dict[Path, str | bytes] = {folder / _MODULE: _factory(contents, environment)}
     files[victim_file(name)] = as_yaml(victim)
     files |= gate_files(name, victim_file(name), spec, requirements)
     left = (

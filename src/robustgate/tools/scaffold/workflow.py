@@ -120,13 +120,13 @@ def _reachable_source() -> str | None:
 
 
 def _own_wheel() -> bytes:
-    """Pack the running copy, whose wheel or source folder may be long gone."""
+    """Pack the running copy, whose wheel or source folder may be gone. CI needs no examples."""
     distribution, package = metadata.distribution("robustgate"), Path(__file__).parents[2]
     info = f"robustgate-{distribution.version}.dist-info"
     contents = {
         path.relative_to(package.parent).as_posix(): path.read_bytes()
         for path in sorted(package.rglob("[!.]*"))
-        if path.is_file() and "__pycache__" not in path.parts
+        if path.is_file() and not {"__pycache__", "examples"} & {*path.relative_to(package).parts}
     }
     for name in ("METADATA", "entry_points.txt", "licenses/LICENSE"):
         if text := distribution.read_text(name):
