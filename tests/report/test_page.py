@@ -262,3 +262,10 @@ def test_a_robots_features_are_named_by_term_and_joint():
     assert labels[:2] == ["base_lin_vel: x", "base_lin_vel: y"]
     assert labels[12] == f"joint_pos_rel: {simulator.action_names[0]}"
     assert labels[-1] == f"last_action: {simulator.action_names[-1]}"
+
+
+def test_a_landers_step_is_known_though_its_reset_takes_one():
+    from gymnasium.envs.box2d.lunar_lander import FPS
+
+    runner = Gate(ROOT / "fixtures/lander_ppo/victim.yaml")._session.runner
+    assert runner.loaded.environment.simulator.control_dt == 1 / FPS

@@ -26,6 +26,8 @@ _STEP_SECONDS: dict[str, Callable[[Any], float]] = {
     "gymnasium.envs.classic_control.acrobot": attrgetter("dt"),
     "gymnasium.envs.classic_control.cartpole": attrgetter("tau"),
     "gymnasium.envs.classic_control.pendulum": attrgetter("dt"),
+    "gymnasium.envs.box2d.bipedal_walker": lambda _: 1 / 50,
+    "gymnasium.envs.box2d.lunar_lander": lambda _: 1 / 50,
     "gym_pusht.envs.pusht": lambda env: env.dt * int(1 / (env.dt * env.control_hz)),
 }
 
@@ -45,7 +47,17 @@ def known_step(env: gymnasium.Env, step_once: Callable[[], object]) -> float | N
     inner: Any = env.unwrapped
     if (seconds_of := _STEP_SECONDS.get(type(inner).__module__)) is None:
         return None
-    with patch.object(inner, "step", wraps=inner.step) as step:
+    reset = inner.reset
+
+    def uncounted_reset(**options: object) -> object:
+        started = reset(**options)
+        step.reset_mock()  # Box2D's tasks take a step in order to reset
+        return started
+
+    with (
+        patch.object(inner, "step", wraps=inner.step) as step,
+        patch.object(inner, "reset", uncounted_reset),
+    ):
         step_once()
     return float(seconds_of(inner)) * step.call_count or None
 
