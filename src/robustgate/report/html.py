@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.resources import files
-from itertools import count
+from itertools import islice
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -40,7 +40,7 @@ from robustgate.report.result import (
 from robustgate.threats.base import THREATS
 from robustgate.vlm.requirements import SceneDetails
 
-_MOST_CHARTS = 60
+_MOST_CHARTED = 48
 _MOST_EPISODE_BYTES, _MOST_SCENE_BYTES = 5_000_000, 3_000_000
 
 
@@ -174,7 +174,7 @@ def html_document(run: Run, folder: Path = Path("reports")) -> str:
     places = {id(result): place for place, result in enumerate(results, 1)}
     levels = [result.provenance.get("confidence") for result in results]
     filmed = {x.victim for x in results if "video" in x.details.get("worst_episode", {})}
-    charts_drawn = count(1)
+    charted = set(map(id, islice(filter(charts_of, results), _MOST_CHARTED)))  # the gravest
     pages = Environment(
         loader=PackageLoader("robustgate.report", "page"),
         autoescape=True,
@@ -195,7 +195,7 @@ def html_document(run: Run, folder: Path = Path("reports")) -> str:
         "replay_command": partial(_replay_command, folder=folder, filmed=filmed),
         "rerun_command": partial(_rerun_command, folder=folder),
         "drawn": _drawn,
-        "chart_fits": lambda: next(charts_drawn) <= _MOST_CHARTS,
+        "chart_fits": lambda result: id(result) in charted,
         "episode_fits": _room_for(_MOST_EPISODE_BYTES),
         "scene_fits": _room_for(_MOST_SCENE_BYTES),
         "words_in": _words_in,

@@ -50,7 +50,7 @@ def _add_bones(model: Any, data: Any, bodies: np.ndarray, scene: Any, radius: fl
 
 def _arrows(model: Any, base: int | None, pose: Pose, push: Push | None) -> dict[int, np.ndarray]:
     """Return the direction in which each body is being driven. An applied force shows itself."""
-    if len(forced := np.flatnonzero(pose.forces.any(1))):
+    if forced := np.flatnonzero(pose.forces.any(1)).tolist():
         return {body: pose.forces[body] / np.linalg.norm(pose.forces[body]) for body in forced}
     if push is None or (body := model.body(push.body).id if push.body else base) is None:
         return {}
