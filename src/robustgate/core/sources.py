@@ -108,8 +108,15 @@ def users_files(settings: str) -> set[Path]:
 def already_run() -> set[Path]:
     """The team's modules that this process has imported, less tests that only call `verify`."""
     names = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
-    files = {Path(name) for name in names if isinstance(name, str) and name.endswith(".py")}
-    return {file for file in files if is_users(file) and file.is_file() and not _is_stock(file)}
+    files = {Path(name) for name in names if isinstance(name, str) and _is_users_source(name)}
+    return {file for file in files if file.is_file() and not _is_stock(file)}
+
+
+@cache
+def _is_users_source(name: str) -> bool:
+    """Thousands of the imported modules are libraries', which their path shows without parsing."""
+    is_installed = f"{os.sep}site-packages{os.sep}" in name
+    return name.endswith(".py") and not is_installed and is_users(Path(name))
 
 
 def _is_stock(file: Path) -> bool:

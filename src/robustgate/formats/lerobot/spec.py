@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from robustgate.envs.batch import Environment
 
 _OLDEST = "0.7.1"
-_INSTALL = "pip install 'robustgate[lerobot]'"
+_INSTALL = "pip install '/path/to/robustgate[lerobot]'"
 
 
 def require_lerobot() -> None:
