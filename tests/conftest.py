@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -46,6 +47,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.name in SLOW_FILES:
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the test modules imported
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """A user's repository in a temporary folder, with pytest run in a process of its own."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -20,18 +21,14 @@ ROOT = Path(__file__).parents[1]
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "torch",
-        "scipy.optimize",
-        "scipy.stats",
-        "gymnasium",
-        "pydantic",
-        "pytest",
-        "matplotlib.figure",
+        *("torch", "scipy.optimize", "scipy.stats", "gymnasium", "pytest", "matplotlib.figure"),
+        *("robustgate.evaluation.runner", "robustgate.report.files"),
     ]
 )
 
 
 def _pytest_in(folder, arguments, variables):
+    gc.freeze()  # a collection would copy every page of the server's heap
     os.chdir(folder)
     for name in [
         name for name in os.environ if name.startswith(("PYTEST_", "GITHUB_", "ROBUSTGATE_CACHE"))
@@ -70,7 +67,9 @@ class Project:
         ignore = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / "robustness_tests", folder / "robustness_tests", ignore=ignore)
         (folder / "thresholds").mkdir()
-        self.write("pytest.ini", "[pytest]\naddopts = --import-mode=importlib\n")
+        options = "--import-mode=importlib -p no:anyio -p no:hydra_pytest"
+        options += " -W ignore::pytest.PytestAssertRewriteWarning"  # the server imported the plugin
+        self.write("pytest.ini", f"[pytest]\naddopts = {options}\n")
 
     def write(self, name, text):
         path = self.folder / name
