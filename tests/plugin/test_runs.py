@@ -9,6 +9,7 @@ import pytest
 from lxml import etree
 
 from robustgate.api.schema import results_schema
+from robustgate.report.reading import read_run
 from tests.toys import toy
 
 GRID = {
@@ -70,7 +71,20 @@ def test_a_failure_ends_with_the_command_that_reruns_it(project):
     assert second.startswith("retention 0.500 [")
     assert first == failure.get("message")
     again = project.run(*shlex.split(last.removeprefix("Rerun: pytest ")))
-    assert again.verdicts == {"test_retention[toy-pgd-policy-full-0.5]": "fail"}
+    assert (again.status, again.results) == (1, outcome.results) and last in outcome.output
+    (rerun,) = read_run(project.folder / "reports/rerun").results
+    assert (rerun.id, rerun.verdict) == ("test_retention[toy-pgd-policy-full-0.5]", "fail")
+
+
+def test_only_the_release_gate_clears_a_project_that_has_one(project):
+    project.thresholds()
+    project.thresholds(name="release/toy")
+    quick = project.run()
+    (debt,) = quick.results["owed"]
+    assert "--robust-thresholds thresholds/release" in debt and quick.output.count(debt) == 1
+    assert quick.status == 0 and "Not cleared yet" in quick.output
+    assert read_run(project.folder / "reports").owed == (debt,)
+    assert "May ship" in project.run("--robust-thresholds", "thresholds/release").output
 
 
 def test_junit_validates_whatever_the_verdicts(project, external):

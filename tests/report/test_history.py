@@ -127,6 +127,55 @@ def test_a_bracket_is_worse_where_it_breaks_at_what_held_before(store):
     assert not last_events(store, old, replace(old, value=2, low=2, high=5))
 
 
+def tilted(values, verdict="pass"):
+    """Return a signal that every episode must keep, whose figure is the worst episode's."""
+    sample = {"values": values, "lowest": -1e300, "highest": 1e300}
+    details, worst = {"shown": 0.9, "by_episode": {"": sample}}, max(values, default=None)
+    params = {"signal": "tilt", "over": "max", "quantile": None}
+    return Result("s", "v", "signal", verdict, params, worst, worst, worst, max=15, details=details)
+
+
+TILTS = [3 + episode / 32 for episode in range(32)]
+
+
+@pytest.mark.parametrize(
+    ("new", "expected"),
+    [
+        (tilted([*TILTS[1:], 4.1]), set()),
+        (tilted([*TILTS * 7, *[4.1] * 16]), set()),
+        (tilted(TILTS[:29]), set()),
+        (tilted([tilt + 0.5 for tilt in TILTS]), {timeline.WORSE}),
+        (tilted([tilt - 0.5 for tilt in TILTS]), {timeline.BETTER}),
+        (tilted([*TILTS[1:], 16], "fail"), {timeline.WORSE, timeline.VERDICT}),
+        (tilted([], "fail"), {timeline.WORSE, timeline.VERDICT}),
+    ],
+    ids=["chance", "more episodes", "fewer episodes", "higher", "lower", "over", "fell"],
+)
+def test_the_worst_episode_is_compared_as_a_sample(store, new, expected):
+    assert set(last_events(store, tilted(TILTS), new)) == expected
+    assert main(["history", "v1", "v2"]) == 0
+
+
+def test_a_larger_rounding_error_is_no_decline(store):
+    old = Result("p", "v", "parity", "pass", {"reference": "a"}, 1e-7, 1e-7, 1e-7, max=1e-4)
+    assert not last_events(store, old, at(old, 2e-7, width=0))
+    assert timeline.WORSE in last_events(store, old, at(old, 0.1, width=0, verdict="fail"))
+
+
+def test_the_headline_counts_the_edits_to_the_gate(store, real):
+    other = replace(real, id="other", params=real.params | {"attack": "pgd"})
+    headline = history(store(1, real, other), store(2, replace(real, min=0.1))).headline
+    assert headline.endswith("0 of 1. No longer checked: 1. Threshold changed: 1.")
+
+
+def test_a_comment_finds_each_victims_last_whole_run(store, real):
+    other = replace(real, id="other", params=real.params | {"attack": "pgd"})
+    earlier = [store(1, at(real, 0.9), other), store(2, other, left_out=1)]
+    earlier += [store(3, replace(real, victim="second")), new := store(4, at(real, 0.6), other)]
+    text = comment(new, earlier)
+    assert "clearly worse in this run: 1 of 2" in text and "v4 is this run" in text
+
+
 def test_only_a_whole_run_can_lose_a_requirement(store, real):
     clean = replace(real, id="clean", check="clean_return", params={"metric": "return"})
     cvar = replace(real, id="cvar", check="cvar")

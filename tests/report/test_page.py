@@ -17,8 +17,11 @@ from robustgate.core.output import OWED, is_ours
 from robustgate.evaluation.film.video import pace
 from robustgate.evaluation.pictures import feature_labels
 from robustgate.evaluation.replay import Replay
+from robustgate.report.ci import markdown_document
 from robustgate.report.coverage import tried, untested
+from robustgate.report.felling import felling_charts
 from robustgate.report.files import write_reports
+from robustgate.report.html import as_svg
 from robustgate.report.reading import read_run
 from robustgate.report.result import Run, sentence
 from robustgate.report.text import listing
@@ -152,7 +155,7 @@ def test_the_closest_pass_is_the_one_whose_confidence_bound_is_nearest(tmp_path,
     assert "as high as 27.9%, against a limit of 30%" in closest.text_content()
 
 
-def test_the_terminal_has_the_grid_and_each_red_cell(kept):
+def test_the_terminal_and_the_summary_have_the_grid_and_each_red_cell(kept):
     def cell(objective, temporal, value):
         params = kept.params | {"objective": objective, "temporal": temporal}
         verdict, name = "pass" if value > 0.5 else "fail", "a\n::error::\x1b[2J\u202e"
@@ -170,6 +173,22 @@ def test_the_terminal_has_the_grid_and_each_red_cell(kept):
     assert "The worst is value, full: 20% (from 10% to 30%)." in lines[5]
     assert sentence(cells[1]) in lines[6] and len(lines) == 8
     assert all(line.isprintable() for line in lines)
+    summary = markdown_document(Run((*cells, cell("policy", "full", 0.8))))
+    assert "\n".join(line[8:] for line in lines[2:6]) in summary and "\n::" not in summary
+
+
+def test_a_figure_without_an_interval_is_not_called_a_bound(tmp_path, kept):
+    page = page_of(tmp_path, replace(kept, value=0.9, low=0.9, high=0.9))
+    closest = page.getroot().get_element_by_id("closest").text_content()
+    assert "kept 90%" in closest and "true figure" not in closest and "from 90%" not in closest
+
+
+def test_a_push_of_one_size_is_not_called_the_smallest(kept):
+    blow = {"blow": {"fault": "push", "towards": 90, "severity": 6}}
+    shoved = replace(kept, params={"attack": "push", "budget": 6}, failures=[blow])
+    (chart,) = felling_charts(shoved)
+    said = chart.title + as_svg([chart]).decode()
+    assert "Only 6 m/s was tried" in said and "smallest" not in said.lower()
 
 
 def test_a_breaking_point_says_what_was_measured(kept):

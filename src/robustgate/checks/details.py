@@ -108,7 +108,9 @@ class Details(Stored):
         return apart(value, limit, partial(self.quantity, outcome))
 
     def span(self, outcome: Outcome, low: Figure, high: Figure) -> str:
-        """An interval in words."""
+        """An interval in words. An exact figure or the worst of a sample has none."""
+        if low == high:
+            return ""
         ends = [x is not None and self.beside(outcome, x, limit_of(outcome)) for x in (low, high)]
         if all(ends):
             return f"from {ends[0]} to {ends[1]}"

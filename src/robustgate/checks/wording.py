@@ -158,7 +158,7 @@ def own_env(params: Params) -> str:
 
 def whence(towards: float, facing: float | None = None) -> str:
     """Say where a shove came from. `facing` is the robot's heading at that moment."""
-    origin, way = round(towards + 180) % 360, f"(direction {round(towards) % 360} degrees)"
+    origin, way = round(towards + 180) % 360, f"(towards {round(towards) % 360} degrees)"
     if facing is not None:
         return f"from {_SIDES[round((origin - facing) / 45) % 8]} {way}"
     return f"from the world's {_QUARTERS[round(origin / 45) % 8]} side {way}"

@@ -46,7 +46,7 @@ def comment_arguments(parser: ArgumentParser) -> None:
         type=Path,
         default=[],
         metavar="DIR",
-        help=f"earlier runs, of which the newest is compared; each is {_STORED}",
+        help=f"earlier runs, of which each victim's newest is compared; each is {_STORED}",
     )
 
 

@@ -1,7 +1,8 @@
 """Turns the thresholds files into the parameters of gate tests, each with its candidate."""
 
+import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from robustgate.checks.base import CHECKS
 from robustgate.checks.cases import Case
 from robustgate.config.base import as_list, path_from
 from robustgate.core.errors import GateError, located, shown, unknown
-from robustgate.core.output import one_line
+from robustgate.core.output import OWED, one_line
 from robustgate.plugin.options import Options
 
 _ARGUMENTS = ("victim", "others")
@@ -189,6 +190,19 @@ class Catalogue:
             with suppress(GateError):
                 self.standing_files += find_thresholds(path)
         self._names = {file.stem for file in (*self.files, *self.standing_files)}
+        self.notes += self._release_debts()
+
+    def _release_debts(self) -> Iterator[str]:
+        """A project that has a release gate is cleared only by a run of all that gate's files."""
+        read = {file.resolve() for file in self.files}
+        for folder in (path / "release" for path in self._options.standing_thresholds):
+            with suppress(GateError):
+                if any(file.resolve() not in read for file in find_thresholds(folder)):
+                    option = shlex.join(["--robust-thresholds", shown(folder)])
+                    yield (
+                        f"{OWED}this run is not the project's whole release gate. Before a "
+                        f"release, run pytest with `{option}`, and read that run's report."
+                    )
 
     def _files(self) -> list[Path]:
         files: list[Path] = []

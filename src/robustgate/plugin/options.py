@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import pytest
 
+from robustgate.core.errors import shown
 from robustgate.core.secrets import remember, remember_foreign
 
 GATE_FOLDER = "robustness_tests"
@@ -94,7 +95,10 @@ class Options:
         )
 
     def rerun_command(self, test: str) -> str:
-        return shlex.join(["pytest", test, *self.given])
+        """It reports to a subfolder, or it would replace the reports that print it."""
+        option = "--robust-reports="
+        others = [word for word in self.given if not word.startswith(option)]
+        return shlex.join(["pytest", test, *others, option + shown(self.reports / "rerun")])
 
 
 def _path(folder: Path, text: str) -> Path:

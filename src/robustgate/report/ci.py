@@ -14,6 +14,7 @@ from junit_xml import TestCase, TestSuite
 
 from robustgate.core.output import one_line, sealed
 from robustgate.core.secrets import hidden
+from robustgate.report.grids import Grid, gridded
 from robustgate.report.result import Result, Run, headline, message, sentence
 from robustgate.report.text import answer, by_victim, closing, partiality, reference, when
 
@@ -150,6 +151,14 @@ def _tables(results: Sequence[Result]) -> Iterator[str]:
         yield f"{len(results) - _MOST_ROWS} more are in `index.html`."
 
 
+def _grids(results: Sequence[Result]) -> Iterator[str]:
+    grids = [entry for entry in gridded(results) if isinstance(entry, Grid)]
+    for grid in sorted(grids, key=lambda grid: grid.worst.gravity)[:_MOST_MESSAGES]:
+        title = ": ".join(filter(None, [grid.worst.victim, grid.worst.name.strip()]))
+        yield f"**{escaped(title)}** {escaped(grid.caption)}"
+        yield _fenced("\n".join(map(one_line, grid.lines())))
+
+
 def markdown_document(run: Run) -> str:
     red, green = (
         [result for result in run.results if result.passed == kind] for kind in (False, True)
@@ -161,6 +170,7 @@ def markdown_document(run: Run) -> str:
     parts += map(escaped, remarks)
     if red:
         parts += [*_tables(red), *(_fenced(message(result)) for result in red[:_MOST_MESSAGES])]
+    parts += _grids(run.results)
     if green:
         parts += [f"<details><summary>{len(green)} passed</summary>", *_tables(green), "</details>"]
     return sealed("\n\n".join(parts) + "\n")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TITLE = "The smallest {} that made it fail, by direction"
+_AT_ONE_SIZE = "The sides from which a {} made it fail"
 
 Blows = Sequence[tuple[float, float]]
 """Where each drove the body, in degrees, and its severity."""
@@ -31,12 +32,13 @@ def felling_charts(result: Result) -> Iterator[Chart]:
     for blow in filter(None, (row.get("blow") for row in result.failures)):
         judged[blow["fault"]].append((blow["towards"], blow["severity"]))
     tried = {fault: blows for fault, blows in aim.felled.items() if blows} if aim else {}
+    is_one_size = not aim and all(map(result.params.get, ("attack", "budget")))
     for fault in dict.fromkeys([*judged, *tried]):
-        draw = partial(_draw, fault, judged[fault], tried.get(fault, []))
-        yield Chart(_TITLE.format(fault), draw, is_polar=True)
+        draw = partial(_draw, fault, judged[fault], tried.get(fault, []), is_one_size)
+        yield Chart((_AT_ONE_SIZE if is_one_size else _TITLE).format(fault), draw, is_polar=True)
 
 
-def _draw(fault: str, judged: Blows, tried: Blows, axes: Axes) -> None:
+def _draw(fault: str, judged: Blows, tried: Blows, is_one_size: bool, axes: Axes) -> None:
     from matplotlib.ticker import MaxNLocator
 
     mildest = mildest_by_direction([*tried, *judged])
@@ -57,9 +59,10 @@ def _draw(fault: str, judged: Blows, tried: Blows, axes: Axes) -> None:
     way, level = min(mildest, key=lambda blow: blow[1])
     amount = severity_text({"attack": fault}, level)
     axes.set_rlabel_position(way)  # type: ignore[attr-defined]  # opposite the smallest
+    smallest = f"Smallest: {amount}\n(towards {round(way) % 360} degrees)"
     axes.figure.legend(
         loc="center right",
-        title=f"Smallest: {amount},\nfrom {round(way + 180) % 360} degrees",
+        title=f"Only {amount} was tried" if is_one_size else smallest,
         frameon=False,
         fontsize="small",
         alignment="left",

@@ -129,7 +129,7 @@ def _replay_command(result: Result, folder: Path, filmed: set[str]) -> str:
 
 
 def _rerun_command(result: Result, folder: Path) -> str:
-    """It reports to another folder, or it would replace the page that prints it."""
+    """It reports below the page's own folder, which a merged or stored result does not know."""
     try:
         words = [word for word in shlex.split(result.rerun) if "--robust-reports=" not in word]
     except ValueError:  # in a stored file, anything

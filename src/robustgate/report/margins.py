@@ -63,7 +63,7 @@ def margin(result: Result) -> Margin:
         return Margin(math.inf if result.passed else -math.inf)
     if isinstance(details, BracketDetails):
         return _of_bracket(result, details, limit)
-    if (bound := result.low if is_min else result.high) is None:
+    if (bound := result.low if is_min else result.high) is None or result.low == result.high:
         return Margin(_room(result))
     return Margin(
         _room(result),

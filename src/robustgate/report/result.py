@@ -292,12 +292,13 @@ class Run:
     def owed(self) -> tuple[str, ...]:
         """The testing that its passes ask for before a release.
 
-        It follows from the results, so merged shards say only what holds of them all.
+        It follows from the results and notes, so merged shards say only what holds of them all.
         """
         passes = [result for result in self.results if result.passed]
         screened = {result.victim for result in passes if result.check == "acpc_screen"}
         screened -= {result.victim for result in self.results if _tried_in_closed_loop(result)}
-        owed = list(self.greedy_note)
+        owed = [note.removeprefix(OWED) for note in self.notes if note.startswith(OWED)]
+        owed += self.greedy_note
         if screened:
             owed.append(
                 f"only a screen on logs has tried a threat on {', '.join(sorted(screened))}. It "

@@ -123,7 +123,7 @@ class Closing(NamedTuple):
 
 
 def _asides(run: Run) -> Iterator[str]:
-    yield from (f"note: {note}" for note in run.notes)
+    yield from (f"note: {note}" for note in run.notes if not note.startswith(OWED))
     notes = (
         (result.victim, note) for result in run.results if result.passed for note in result.notes
     )

@@ -11,7 +11,7 @@ from robustgate.checks.details import limit_of
 from robustgate.core.output import as_lines, sealed
 from robustgate.report.ci import escaped, markdown_document, markdown_table, shortened
 from robustgate.report.history import timeline
-from robustgate.report.history.timeline import KINDS, WORSE, History, Series, figure, limits
+from robustgate.report.history.timeline import KINDS, WORSE, History, Series, Stored, figure, limits
 from robustgate.report.result import sentence
 from robustgate.report.text import answer
 
@@ -78,12 +78,24 @@ def history_markdown(history: History) -> str:
     return sealed(f"<!-- robustgate history -->\n## robustgate history\n\n{_table(history)}")
 
 
+def _last_releases(runs: Sequence[Stored], victims: set[str]) -> list[Stored]:
+    """Return the newest run, and each victim's newest whole run or else its newest run."""
+    places = {len(runs) - 1}
+    for victim in victims:
+        having = [place for place, stored in enumerate(runs) if victim in stored.victims]
+        places |= set(([place for place in having if runs[place].covers(victim)] or having)[-1:])
+    return [runs[place] for place in sorted(places)]
+
+
 def comment(folder: Path, earlier: Sequence[Path]) -> str:
-    """Return a run's summary, and its figures beside those of the newest of the earlier runs."""
+    """Return a run's summary, and its figures beside those of the last release."""
     current = timeline.read_stored(folder, "this run")
     runs, remarks = timeline.read_runs(earlier)
+    remarks += [f"{x.label} is this run, and is left out." for x in runs if x.run == current.run]
+    runs = [stored for stored in runs if stored.run != current.run]
     if runs and current.run.results:
-        beside = _table(timeline.history_of([runs[-1], current], remarks))
+        releases = _last_releases(runs, current.victims)
+        beside = _table(timeline.history_of([*releases, current], remarks))
     else:
         notes = [f"Note: {escaped(remark)}" for remark in remarks]
         beside = "\n\n".join([*notes, "There are no figures to compare.\n"])

@@ -14,6 +14,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from robustgate.checks.bracket import BracketDetails
+from robustgate.checks.signal import SignalDetails
 from robustgate.checks.wording import percent
 from robustgate.core.errors import GateError, shown
 from robustgate.report.history import likeness
@@ -23,6 +24,9 @@ from robustgate.report.text import closing
 
 DAMAGE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 """What a stored file that holds the wrong things may cause."""
+
+_CHANCE = 0.005
+"""About the chance that two 95% intervals of one quantity lie apart."""
 
 WORSE, BETTER = "Clearly worse", "Clearly better"
 VERDICT, GONE, NEW = "Verdict changed", "No longer checked", "New requirement"
@@ -97,14 +101,18 @@ class History:
     def headline(self) -> str:
         last, newest = len(self.runs) - 1, self.runs[-1]
         compared = sum(last in series.joined for series in self.series)
+        edits = [
+            f"{kind}: {count}."
+            for kind in (GONE, TASK, REQUIREMENT, THRESHOLD)
+            if (count := sum(kind in series.events[last] for series in self.series))
+        ]
         if not compared:
-            return f"No figure of {newest.label} can be compared with an earlier run."
+            said = f"No figure of {newest.label} can be compared with an earlier run."
+            return " ".join([said, *edits])
         others = len(newest.run.results) - compared
         rest = f", and {others} more cannot be compared" if others else ""
-        return (
-            f"Requirements that are clearly worse in {newest.label}: {len(self.worse)} of "
-            f"{compared}{rest}."
-        )
+        said = f"Requirements that are clearly worse in {newest.label}: {len(self.worse)} of"
+        return " ".join([f"{said} {compared}{rest}.", *edits])
 
 
 def read_stored(path: Path, label: str) -> Stored:
@@ -244,7 +252,7 @@ def _add(series: Series, new: Result, runs: Sequence[Stored], place: int) -> Non
         events[VERDICT] = f"from {last.verdict} to {new.verdict}"
     if likeness.thresholds_of(last) != likeness.thresholds_of(new):
         events[THRESHOLD] = f"from {limits(last)} to {limits(new)}"
-    if not (measured and _has_figure(new)):
+    if not (measured and (_has_figure(new) or new.verdict == "fail")):
         return
     old = series.results[measured[-1]]
     stretch = [series.results[earlier] for earlier in series.stretch(measured[-1])]
@@ -269,7 +277,7 @@ def _add(series: Series, new: Result, runs: Sequence[Stored], place: int) -> Non
         if _is_clearly_worse(new, series.results[earlier]):
             events[WORSE] = _comparison(series, runs, earlier, place)
             break
-    if WORSE not in events and _is_clearly_worse(old, new):
+    if WORSE not in events and _has_figure(new) and _is_clearly_worse(old, new):
         events[BETTER] = _comparison(series, runs, measured[-1], place)
 
 
@@ -279,8 +287,17 @@ def _has_figure(result: Result) -> bool:
 
 def _is_clearly_worse(result: Result, other: Result) -> bool:
     """Tell whether its whole interval is on the side of the other's that the threshold forbids."""
+    if result.verdict == "fail" and other.passed:
+        # A failure can be too grave to have a figure, as a signal is when the robot falls.
+        is_same_limit = likeness.thresholds_of(result) == likeness.thresholds_of(other)
+        if is_same_limit or not _has_figure(result):
+            return True
     if result.min is None and result.max is None:
         return False
+    if result.check == "parity":  # the largest difference seen has no interval and no sample
+        return False
+    if (own := _sample_behind(result)) and (others := _sample_behind(other)):
+        return _exceeds(own, others)
     top, bottom = (result.high, other.low) if result.min is not None else (other.high, result.low)
     if top is None or bottom is None:
         return False
@@ -290,10 +307,28 @@ def _is_clearly_worse(result: Result, other: Result) -> bool:
     return top < bottom
 
 
+def _sample_behind(result: Result) -> list[float]:
+    """Return how bad each episode was, if the figure is the worst one and so has no interval."""
+    details, sign = details_of(result), 1 if result.min is None else -1
+    if not isinstance(details, SignalDetails) or details.shown is None:
+        return []
+    samples = ([sign * value for value in side.values] for side in details.by_episode.values())
+    worst_first = [sorted(sample, reverse=True) for sample in samples]
+    return max(worst_first) if worst_first else []
+
+
+def _exceeds(sample: Sequence[float], other: Sequence[float]) -> bool:
+    """Apply Rosenbaum's test: too many episodes to be chance are beyond the other's worst."""
+    worst = max(other)
+    beyond = sum(badness > worst for badness in sample)
+    return math.comb(len(sample), beyond) / math.comb(len(sample) + len(other), beyond) < _CHANCE
+
+
 def _comparison(series: Series, runs: Sequence[Stored], earlier: int, place: int) -> str:
     before, after = (figure(series.results[at]) for at in (earlier, place))
     is_doubted = any(earlier < at <= place for at in series.doubts)
     caveat = ", if the task was the same" if is_doubted else ""
+    after = after if _has_figure(series.results[place]) else "a failure with no figure"
     return f"{after}, against {before} in {runs[earlier].label}{caveat}"
 
 
@@ -310,7 +345,7 @@ def figure(result: Result) -> str:
     if not _has_figure(result):
         return "no figure"
     value, low, high = (amount(result, x) for x in (result.value, result.low, result.high))
-    return f"{value} [{low}, {high}]"
+    return value if result.low == result.value == result.high else f"{value} [{low}, {high}]"
 
 
 def limits(result: Result) -> str:
@@ -343,7 +378,7 @@ def _remarks(runs: Sequence[Stored]) -> Iterator[str]:
             if one.victims - other.victims and not other.run.is_partial
         ]
         if only:
-            yield f"{label} and {newest.label} gate different victims: {'; '.join(only)}."
+            yield f"{label} and {newest.label} do not have the same victims: {'; '.join(only)}."
     levels = {x.provenance.get("confidence") for stored in runs for x in stored.run.results}
     if len(named := sorted(percent(x) for x in levels if isinstance(x, float))) > 1:
         yield f"The intervals have different confidence levels: {', '.join(named)}."
