@@ -1,6 +1,6 @@
 """Does the ACPC screen predict which world models withstand a shift in closed loop?
 
-    python -m benchmarks.acpc_study FOLDER [--plot docs/images/acpc_study.png]
+    python -m benchmarks.acpc_study FOLDER [--plot FILE]
 
 Trains and measures whatever FOLDER lacks. No case is ever judged by bounds that it helped to set.
 """
@@ -213,7 +213,7 @@ def plot(outcome: Outcome, path: Path) -> None:
             axes.axvline(bounds.max_ir, color="grey", linestyle="--")
         axes.axhline(KEEP, color="grey", linestyle=":")
         axes.set(title=task, xlabel="relative IR (filled: passed)", xscale="log")
-    panels[0].set_ylabel("share of the lead kept")
+    panels[0].set_ylabel("share of the margin above random actions")
     panels[0].legend(fontsize=8)
     figure.savefig(path, dpi=90)
 

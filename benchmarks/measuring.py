@@ -55,13 +55,7 @@ class GateRun:
     checks: list[dict[str, Any]]
 
 
-def run_gate(
-    *arguments: str,
-    cache: Path | None = None,
-    thresholds: Any = None,
-    project: Path = ROOT,
-    code: Path = ROOT,
-) -> GateRun:
+def run_gate(*arguments: str, cache: Path | None = None, thresholds: Any = None) -> GateRun:
     """The whole pytest process, with a cold cache unless one is given."""
     with TemporaryDirectory() as name:
         folder = Path(name)
@@ -71,11 +65,11 @@ def run_gate(
         command = ["-m", "pytest", "robustness_tests", f"--robust-reports={folder}", *arguments]
         variables = os.environ | ONE_THREAD | {"ROBUSTGATE_CACHE": str(cache or folder / "cache")}
         variables["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [str(code / "src"), os.environ.get("PYTHONPATH")])
+            filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")])
         )
         started = time.perf_counter()
         launch = [sys.executable, "-c", _LAUNCHER, sys.executable, *command]
-        usage = subprocess.check_output(launch, cwd=project, env=variables).split()
+        usage = subprocess.check_output(launch, cwd=ROOT, env=variables).split()
         seconds = time.perf_counter() - started
         checks = json.loads((folder / "results.json").read_text())["checks"]
     if errors := [check["notes"] for check in checks if check["verdict"] == "error"]:

@@ -12,7 +12,7 @@ from robustgate import Gate
 from robustgate.core import isolation
 from robustgate.evaluation.records import Condition
 from robustgate.policy import convolutions
-from robustgate.threats import dense
+from robustgate.threats import losses
 {patch}
 runner = Gate("fixtures/{victim}/victim.yaml", device="cpu")._session.runner
 threat = dict(attack="pgd", objective="policy", temporal="full", budget=0.03)
@@ -21,7 +21,7 @@ runner.watch(Condition(threat=threat), range(32))
 print(time.process_time() - started)
 """
 _WITHOUT = {
-    "The numpy gradient": ("lander_ppo", "dense.DenseNetwork.behind = lambda _: None"),
+    "The numpy gradient": ("lander_ppo", "losses.DenseNetwork.behind = lambda _: None"),
     "The convolution's gradient": ("reacher_robust", "convolutions._applies = lambda _: False"),
     "`mallopt`": ("reacher_robust", "isolation._reuse_freed_memory = lambda: None"),
 }

@@ -6,13 +6,12 @@ python -m benchmarks.speed [--avx2] [PART ...]
 import os
 import sys
 
-from benchmarks import first_release, lander, pixels, scaling, shortcuts
+from benchmarks import lander, pixels, scaling, shortcuts
 from benchmarks.measuring import AVX2_ONLY
 
 PARTS = {
     "pixels": pixels.figures,  # first, since it reads this process's peak memory
     "gpu": pixels.gpu_figures,
-    "release": first_release.figures,
     "lander": lander.figures,
     "shortcuts": shortcuts.figures,
     "growth": scaling.growth,

@@ -1,12 +1,12 @@
-"""What the plugin adds to an unrelated pytest run, and how long `robustgate validate` takes.
+"""The CPU time that the plugin adds to an unrelated pytest run, and that of `robustgate validate`.
 
 python -m benchmarks.startup
 """
 
+import resource
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks.measuring import ROOT
@@ -14,13 +14,18 @@ from benchmarks.measuring import ROOT
 MOST_ADDED_SECONDS, MOST_VALIDATE_SECONDS = 0.1, 1.0
 
 
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def fastest(folder: Path, *arguments: str) -> float:
     def once() -> float:
-        started = time.perf_counter()
+        started = children_cpu_seconds()
         subprocess.run(
             [sys.executable, "-m", *arguments], cwd=folder, capture_output=True, check=True
         )
-        return time.perf_counter() - started
+        return children_cpu_seconds() - started
 
     return min(once() for _ in range(7))
 

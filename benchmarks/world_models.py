@@ -1,19 +1,17 @@
-"""What real-size world models cost on one core, beside their authors' code or an earlier release.
+"""What real-size world models cost on one core, with TD-MPC2 beside its authors' code.
 
     python -m benchmarks.world_models tdmpc2 ENV [CHECKPOINT] [--authors DIR] [--planner YAML]
-    python -m benchmarks.world_models dreamer RUN [--release COMMIT] [--steps 4]
+    python -m benchmarks.world_models dreamer RUN [--steps 4]
 
 `--authors` is a checkout of TD-MPC2 in which `cuda:0` is replaced by `cpu`, with its requirements
 importable. Without a checkpoint, that code makes one of its default size with random weights.
 
 `dreamer` plays the conditions of an nAUC requirement for a few steps, and extrapolates to whole
-episodes. `--release` plays them under that commit's code too, with PGD-10 in place of `persistent`.
+episodes.
 """
 
 import argparse
-import json
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -28,10 +26,11 @@ from typing import Any
 import torch
 import yaml
 
-from benchmarks.measuring import ONE_THREAD, ROOT, Figure, peak_gigabytes
+from benchmarks.measuring import Figure, peak_gigabytes
 from robustgate import Gate
 from robustgate.core.isolation import isolated
-from robustgate.evaluation.records import Condition
+from robustgate.evaluation.records import CLEAN, Condition
+from robustgate.evaluation.runner import Runner
 
 EPISODES, BUDGETS, WHOLE_EPISODE = 32, 4, 500
 AUTHORS_NAMES = {
@@ -110,48 +109,26 @@ def planner_figures(arguments: argparse.Namespace, folder: Path) -> Iterator[Fig
             yield Figure(work, ours / theirs, most=arguments.most, basis=basis)
 
 
-def step_costs(victim: dict[str, Any], attack: str, objectives: list[str], steps: int) -> None:
-    """Print the CPU-seconds of one step of an episode, clean and under each objective.
-
-    It also runs under the earlier release. The first step, which has the resets, is left out.
-    """
-    victim = victim | {"env": {"max_steps": 1 + steps}}
-    runner, costs = Gate(victim, device="cpu")._session.runner, {}
-    for objective in ("clean", *objectives):
-        threat = {"attack": attack, "objective": objective, "temporal": "full", "budget": 4 / 255}
-        condition, ends = Condition(threat=None if objective == "clean" else threat), []
-        runner.watch(
-            condition, range(EPISODES), lambda _, ends=ends: ends.append(time.process_time())
-        )
-        costs[objective] = median(b - a for a, b in pairwise(ends)) / EPISODES
-    print(json.dumps([costs, peak_gigabytes()]))
+def step_cost(runner: Runner, condition: Condition) -> float:
+    """Return the CPU-seconds of one episode's step, without the first, which has the resets."""
+    ends: list[float] = []
+    runner.watch(condition, range(EPISODES), lambda _: ends.append(time.process_time()))
+    return median(later - earlier for earlier, later in pairwise(ends)) / EPISODES
 
 
 def dreamer_figures(arguments: argparse.Namespace, folder: Path) -> Iterator[Figure]:
-    victim = {"format": arguments.format, "checkpoint": str(arguments.run.absolute())}
-    sources, hours = {"persistent": ROOT}, {}
-    if arguments.release:
-        archive = subprocess.check_output(["git", "archive", arguments.release, "src"], cwd=ROOT)
-        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-        sources["pgd"] = folder
-    for attack, code in sources.items():
-        given = (victim, attack, arguments.objectives, arguments.steps)
-        program = f"from benchmarks.world_models import step_costs; step_costs(*{given!r})"
-        variables = (
-            os.environ | ONE_THREAD | {"PYTHONPATH": str(code / "src"), "LP_NUM_THREADS": "0"}
-        )
-        output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=variables)
-        costs, gigabytes = json.loads(output.splitlines()[-1])
-        print(f"{attack}:", ", ".join(f"{name} {1000 * x:.1f} ms" for name, x in costs.items()))
-        a_step = costs.pop("clean") + BUDGETS * sum(costs.values())
-        hours[attack] = a_step * EPISODES * WHOLE_EPISODE / 3600
-        print(f"The requirement: {hours[attack]:.2f} CPU-hours in {gigabytes:.2f} GB")
-        if code == ROOT:
-            yield Figure("A Dreamer's nAUC requirement, in GB", gigabytes, most=4)
-    if arguments.release:
-        now, then = hours.values()
-        work = f"Its time, divided by that of {arguments.release}"
-        yield Figure(work, now / then, most=1 / 3, basis=f"{now:.2f} and {then:.2f} CPU-hours")
+    victim = {"format": arguments.format, "checkpoint": arguments.run.absolute()}
+    victim["env"] = {"max_steps": 1 + arguments.steps}
+    runner = Gate(victim, device="cpu")._session.runner
+    threat = {"attack": "persistent", "temporal": "full", "budget": 4 / 255}
+    costs = {"clean": step_cost(runner, CLEAN)} | {
+        objective: step_cost(runner, Condition(threat=threat | {"objective": objective}))
+        for objective in arguments.objectives
+    }
+    print(*(f"{name} {1000 * seconds:.1f} ms" for name, seconds in costs.items()), sep=", ")
+    a_step = costs.pop("clean") + BUDGETS * sum(costs.values())
+    basis = f"{a_step * EPISODES * WHOLE_EPISODE / 3600:.2f} CPU-hours"
+    yield Figure("A Dreamer's nAUC requirement, in GB", peak_gigabytes(), most=4, basis=basis)
 
 
 def main() -> None:
@@ -170,10 +147,10 @@ def main() -> None:
     dreamer.set_defaults(figures=dreamer_figures)
     dreamer.add_argument("run", type=Path)
     dreamer.add_argument("--format", default="r2dreamer")
-    dreamer.add_argument("--release")
     dreamer.add_argument("--objectives", nargs="+", default=["policy", "value", "latent"])
     dreamer.add_argument("--steps", type=int, default=4)
     arguments = parser.parse_args()
+    torch.set_num_threads(1)
     with TemporaryDirectory() as folder:
         figures = list(arguments.figures(arguments, Path(folder)))
     print(*figures, sep="\n")
