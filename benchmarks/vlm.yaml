@@ -1,4 +1,4 @@
-# The study behind docs/benchmarks.md: python -m benchmarks.vlm
+# Each attack and defense on SmolVLM: python -m benchmarks.vlm
 victim: ../fixtures/vlm/victim.yaml
 x-shared: &shared
   check: attack_success_rate
