@@ -80,13 +80,13 @@ def load(checkpoint):
 def test_a_slow_victim_plays_the_whole_episodes_that_fit(
     init, monkeypatch, capsys, seconds_a_decision, episodes
 ):
-    now, step = [0.0], Controller.step
+    now, step = [0.0], Controller.deliberate
 
     def slow(self, rows, *others):
         now[0] += seconds_a_decision * len(rows)
         return step(self, rows, *others)
 
-    monkeypatch.setattr(Controller, "step", slow)
+    monkeypatch.setattr(Controller, "deliberate", slow)
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     written, output = init(), capsys.readouterr().out
     assert now[0] <= 120 and "clean, episodes" in output

@@ -58,7 +58,7 @@ def test_without_lerobot_it_says_what_to_install(empty_run, python, advice):
     with (
         patch.object(metadata, "version", side_effect=metadata.PackageNotFoundError),
         patch.object(sys, "version_info", python),
-        pytest.raises(GateError, match=rf"{advice}.*pip install 'robustgate\[lerobot\]'"),
+        pytest.raises(GateError, match=rf"{advice}.*pip install '/path/to/robustgate\[lerobot\]'"),
     ):
         spec.complete()
 

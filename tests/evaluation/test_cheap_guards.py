@@ -68,7 +68,7 @@ def test_recorded_actions_stand_in_for_a_known_victim_until_its_task_changes(
     PPO("MlpPolicy", "CartPole-v1", seed=0).save(tmp_path / "model.zip")
     victim = {"format": "sb3", "checkpoint": tmp_path / "model.zip", "env": "CartPole-v1"}
     runner = runner_of(Gate(victim))
-    first, steps = runner.fingerprint, calls(Controller, "step")
+    first, steps = runner.fingerprint, calls(Controller, "deliberate")
     assert runner.on(runner.loaded, runner.sampling).fingerprint.digest == first.digest
     assert not steps
     step = CartPoleEnv.step
@@ -114,7 +114,7 @@ def test_a_stand_in_plays_the_same_episodes_without_the_victim(calls):
     late = RECKLESS.model_copy(update={"handover": (2, 4)})
     for condition, decisions in ((pushed, 0), (late, 4)):
         watched = runner.watch(condition, range(2), lambda _: None)
-        steps = calls(Controller, "step")
+        steps = calls(Controller, "deliberate")
         blind = runner.watch(condition, range(2))
         assert [replace(row, start=0) for row in blind] == [replace(x, start=0) for x in watched]
         assert len(steps) == decisions
@@ -123,7 +123,7 @@ def test_a_stand_in_plays_the_same_episodes_without_the_victim(calls):
 def test_one_start_takes_two_episodes_unless_something_draws(calls):
     runner = robot(deterministic=True)
     loaded, _ = under(runner, attack="payload", budget=1), runner.notes
-    steps = calls(Controller, "step")
+    steps = calls(Controller, "deliberate")
     assert runner.is_exact(loaded) and len(steps) == 2 * 10
     aimed = under(runner, attack={"name": "push", "at": 0.04, "direction": 90}, budget=1)
     assert runner.is_exact(aimed)
@@ -151,7 +151,7 @@ def test_every_kind_of_draw_is_counted():
 def test_the_audit_takes_its_states_from_the_first_episodes(calls):
     alone, runner = robot(deterministic=True), robot(deterministic=True)
     expected, _ = alone.states(()), runner.fingerprint
-    steps = calls(Controller, "step")
+    steps = calls(Controller, "deliberate")
     found = runner.states(())
     pairs = zip(*(tensors_of((x.clean, x.memory)) for x in (expected, found)), strict=True)
     assert not steps and all(torch.equal(*pair) for pair in pairs)
@@ -164,7 +164,7 @@ def test_a_costly_victims_own_clean_episodes_give_its_deviations(monkeypatch, ca
     monkeypatch.setattr(blocks, "_MANY_WEIGHTS", 0)
     runner = runner_of(Gate(toy(), episodes=episodes))
     first = runner.sampling.episodes.min
-    _, steps = runner.notes, calls(Controller, "step")
+    _, steps = runner.notes, calls(Controller, "deliberate")
     runner.records([CLEAN], runner.blocks[0].stop)
     assert runner.deviations() == pytest.approx(torch.cat(seen).double().std(0, correction=0))
     runner.records([CLEAN], first)

@@ -8,7 +8,7 @@ from robustgate.checks.plan import Adversary
 from robustgate.checks.ratios import Retention
 from robustgate.evaluation.records import CLEAN
 from robustgate.strategies import temporal_modes, threats
-from robustgate.threats.observed import corruptions
+from tests.threats.test_corruptions import OF_SENSORS
 from tests.threats.watching import watch
 from tests.toys import toy
 
@@ -22,7 +22,7 @@ BOUNDED = threats(
 MIXED = threats(
     attacks=ATTACKS,
     budget="16/255",
-    corruptions={name: 2 if name in ("delay", "jitter") else 0.5 for name in corruptions()},
+    corruptions={name: 2 if name in ("delay", "jitter") else 0.5 for name in OF_SENSORS},
     combine=3,
 )
 SCREEN = toy("viewer", "Screen", length=6)

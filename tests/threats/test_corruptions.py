@@ -12,6 +12,7 @@ from tests.toys import toy
 
 SHAPE = (16, 12, 3)
 SCREEN = toy("viewer", "Screen")
+OF_SENSORS = [name for name, kind in corruptions().items() if "instruction" not in kind.NEEDS]
 
 
 def frames(name, severity, shape=SHAPE):
@@ -25,7 +26,7 @@ def vectors(name, severity, length=10, **settings):
     return [each.reshape(length, 4, 4) for each in watched.observations]
 
 
-@pytest.mark.parametrize("name", corruptions())
+@pytest.mark.parametrize("name", OF_SENSORS)
 def test_pixels_change_and_stay_on_the_grid(name):
     clean, received = frames(name, 2 if name in ("jitter", "delay", "blur") else 0.3)
     assert np.abs(received - received.round().clip(0, 255)).max() < 1e-3

@@ -133,8 +133,14 @@ class Controller:
 
         It is pure. Attacks call its parts: `perceive`, `choose` and `commit`.
         """
+        return self.deliberate(rows, memory, noise)[:2]
+
+    def deliberate(
+        self, rows: Tensor, memory: Memory, noise: Noise
+    ) -> tuple[Decision, Memory, BeliefState]:
+        """Return what `step` does, and the belief from which the victim decided."""
         decision, perceived = self.choose(self.perceive(rows, memory, noise), noise)
-        return decision, self.commit(perceived, decision.action)
+        return decision, self.commit(perceived, decision.action), perceived
 
     def probes(self, rows: Tensor, noise: Noise) -> Iterator[Tensor]:
         """Yield other observations, to which a victim that reads would answer otherwise."""

@@ -43,9 +43,7 @@ def take_turn(
     is_whole = len(awake) == len(rows)
     own_rows, own_memory = (rows, memory) if is_whole else take_rows((rows, memory), awake)
     own_noise = noise if is_whole else noise.rows(awake)
-    perceived = controller.perceive(own_rows, own_memory, own_noise)
-    decision, perceived = controller.choose(perceived, own_noise)
-    after = controller.commit(perceived, decision.action)
+    decision, after, perceived = controller.deliberate(own_rows, own_memory, own_noise)
     if not is_whole:
         decision, after = with_rows((last, memory), awake, (decision, after))
     return Turn(memory, noise, decision, controller, rows, awake, perceived), after
