@@ -66,6 +66,7 @@ def test_the_reference_is_what_the_registries_hold():
     assert (ROOT / "docs/reference.md").read_text() == written + "\n", "run `make schemas`"
 
 
+@pytest.mark.slow
 def test_the_test_examples_pass(project):
     project.thresholds(name="lander_ppo", victim=toy(length=200), worst_return=0)
     project.write("robustness_tests/test_own.py", blocks("docs/python.md", "python")[0])
@@ -95,6 +96,7 @@ def extended(project):
     return project
 
 
+@pytest.mark.slow
 def test_every_extension_works_under_xdist(extended):
     outcome = extended.run("-n", "2")
     assert outcome.status == 0, outcome.output

@@ -64,6 +64,7 @@ def test_a_pixel_victim_may_import_torchvision():
     run_alone(OUR_CONTEXT + "import torchvision, triton")
 
 
+@pytest.mark.slow
 def test_a_robot_walks_and_a_hard_shove_fells_it():
     gate = Gate(ROOT / "fixtures/quadruped/victim.yaml", episodes=4)
     assert gate.clean_return().measure().value > 250  # standing still earns about 170

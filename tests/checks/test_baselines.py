@@ -61,6 +61,7 @@ def moved(released, project):
     return project
 
 
+@pytest.mark.slow
 def test_it_serves_in_another_folder_with_a_new_comment_and_a_new_factory(moved):
     edited = TASK.replace("linear(checkpoint)", "linear(checkpoint, 1.001)  # retuned")
     moved.write("task.py", edited.replace("Pays a", "Gives a"))

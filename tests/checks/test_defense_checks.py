@@ -42,6 +42,7 @@ def wrecked(observation):
     return observation * 1e-3 + torch.tensor([4.0, 0, 0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budgets", [{"budget": 0.2}, {"budgets": [0.1, 0.3]}])
 @pytest.mark.parametrize("identity", [IDENTITY, here("in_place")])
 def test_an_identity_has_no_cost_recovery_or_gap(identity, budgets):
@@ -54,6 +55,7 @@ def test_an_identity_has_no_cost_recovery_or_gap(identity, budgets):
     assert gate.adaptive_gap(**threat).measure().value == 0
 
 
+@pytest.mark.slow
 def test_the_three_values_follow_their_formulas():
     def returns(condition, random, count):
         if condition.threat is None:

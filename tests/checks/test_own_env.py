@@ -73,6 +73,7 @@ def test_neither_a_format_nor_a_candidate_overwrites_it(project, monkeypatch):
     assert judged(candidate)[0].value == pytest.approx(5 * 1.5)
 
 
+@pytest.mark.slow
 def test_a_baseline_is_on_the_same_task(project):
     def stored(*requirements):
         run = Run(tuple(Gate(toy(), requirements=requirements, worst_return=0).verify()))
@@ -131,6 +132,7 @@ def test_validate_goes_by_it(project):
         require_showable(read_thresholds(project.thresholds(rare, victim=victim)))
 
 
+@pytest.mark.slow
 def test_an_edit_is_measured_again_and_its_worst_episode_replays(project, capsys):
     for shift, verdict in ((1, "pass"), (0.25, "fail")):
         project.thresholds(

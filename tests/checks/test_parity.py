@@ -132,6 +132,7 @@ class Summing:
         return belief
 
 
+@pytest.mark.slow
 def test_faults_of_memory_fail(tmp_path, saved, parity):
     network = Recurrent()
     reference = saved(InPlace(network), "source")
@@ -178,6 +179,7 @@ class Limited(nn.Module):
         return x.clamp(self.low, self.high)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("acts", ["wide", "two"])
 @pytest.mark.parametrize(
     "limits", [(-6.5, 6.5), (-30.0, 30.0), ([-1e9, 1.0, -1e9], [1e9, 1e9, 1e9])]
@@ -226,6 +228,7 @@ def test_discrete_choices_differ_by_one_or_not_at_all(saved, parity):
     assert (judged(check, 0.5).verdict, judged(check, 1).verdict) == ("fail", "unreliable")
 
 
+@pytest.mark.slow
 def test_agreement_that_shows_nothing_is_unreliable(tmp_path, saved, parity):
     def doubt(spec, reference, bound=1e-4):
         result = judged(parity(spec, reference), bound)

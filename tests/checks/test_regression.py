@@ -111,6 +111,7 @@ def test_a_stored_run_as_the_baseline(project):
         against(Gate(toy(), worst_return=0)).require(margin=0.2)
 
 
+@pytest.mark.slow
 def test_the_plain_sibling_regresses_from_the_robust_one():
     plain, robust = (ROOT / f"fixtures/reacher_{name}/victim.yaml" for name in ("plain", "robust"))
     threat = {"attack": "fgsm", "objective": "policy", "budget": "8/255"}

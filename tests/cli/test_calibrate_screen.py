@@ -57,6 +57,7 @@ def calibrate(*arguments, victim="good.yaml"):
     return main(["calibrate", victim, "--out", "gate/screen.yaml", "--screen", *arguments])
 
 
+@pytest.mark.slow
 def test_the_bounds_sort_checkpoints_that_they_were_not_set_on(capsys):
     assert calibrate("fair", "collapsed", *SHIFT, "--reference", "bad.yaml") == 0
     out, path = capsys.readouterr().out, Path("gate/screen.yaml")

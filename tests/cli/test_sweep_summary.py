@@ -1,9 +1,11 @@
+import pytest
 import yaml
 
 from robustgate.cli.main import main
 from tests.toys import toy
 
 
+@pytest.mark.slow
 def test_a_sweep_prints_each_curve(tmp_path, capsys):
     """On Track, a budget of e costs e of each of ten steps."""
     grid = {"victims": {"toy": toy()}, "attacks": "fgsm", "budgets": [0.1, 0.4], "episodes": 4}

@@ -59,6 +59,7 @@ def test_dm_control_equals_its_own_loop(task):
         theirs.physics.free()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["reach-v3", "button-press-v3"])
 def test_meta_world_equals_its_own_loop(task):
     import metaworld

@@ -216,6 +216,7 @@ assert precision() == after != before
 """
 
 
+@pytest.mark.slow
 @has_fp32_precision
 def test_the_newer_tf32_settings_are_kept_and_fingerprinted():
     subprocess.run([sys.executable, "-c", NEWER_TF32], cwd=ROOT, check=True)

@@ -94,6 +94,7 @@ def test_a_test_that_patches_the_task_shares_nothing_with_the_others(project, ra
     assert project.run().verdicts == {"test_clean_return[toy]": "pass", "test_gale[toy]": "fail"}
 
 
+@pytest.mark.slow
 def test_known_libraries_need_no_declaration_but_an_own_defense_does(project, cartpole):
     cache = second_run(project, cartpole, NOISE)
     assert cache["reused"] == cache["blocks"] > 0 and "undeclared" not in cache

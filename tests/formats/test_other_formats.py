@@ -196,6 +196,7 @@ def dreamer_weights():
     return weights
 
 
+@pytest.mark.slow
 def test_dreamerv3_torch_takes_its_settings_from_the_weights_and_has_every_objective(tmp_path):
     torch.save({"agent_state_dict": dreamer_weights()}, tmp_path / "latest.pt")
     assert recognise(tmp_path).format == "dreamerv3_torch"

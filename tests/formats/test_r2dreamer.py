@@ -54,6 +54,7 @@ def test_the_traces_of_the_original_implementation(external, name):
         state = victim.advance(belief, now["action"])
 
 
+@pytest.mark.slow
 def test_the_vision_run_is_gated_in_closed_loop(external):
     gate = Gate(dreamer(external / "r2dreamer/vision", max_steps=6), episodes=4)
     result = gate.cvar(attack="pgd", objective="latent", budget="8/255", alpha=1).measure()
@@ -64,6 +65,7 @@ def test_the_vision_run_is_gated_in_closed_loop(external):
     assert result.value != gate.clean_return().measure().value
 
 
+@pytest.mark.slow
 def test_no_objective_is_blinded_by_the_sampled_latent(external):
     gate = Gate(dreamer(external / "r2dreamer/proprio", max_steps=5), episodes=4)
     result = gate.cvar(attack="fgsm", budget=0.001).measure()

@@ -96,6 +96,7 @@ def test_the_played_part_of_a_chunk_is_asked_for_and_kept_to():
     assert torch.equal(victim.plan_actions(belief, noise).action, whole[:, :3])
 
 
+@pytest.mark.slow
 @both
 def test_pictures_slices_and_the_instruction_arrive_as_they_were(protocol):
     seen = []

@@ -206,6 +206,7 @@ def test_the_image_encoder_takes_a_stack_of_three_frames(tmp_path):
     assert env["frame_stack"] == {"frames": 3, "padding": "repeat"}
 
 
+@pytest.mark.slow
 def test_it_plans_in_closed_loop_under_attack(tmp_path):
     loaded = gate(state_dict(*build(), "tensordict"), tmp_path, max_steps=3)
     result = loaded.cvar(attack="pgd", budget=0.05).measure()

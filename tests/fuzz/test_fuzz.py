@@ -68,6 +68,7 @@ def test_the_pasted_requirement_keeps_the_env_that_it_failed_in():
     assert pasted["env"] == {"max_steps": 9}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_it_is_found_and_shrunk_and_fails_when_pasted(seed):
     result = failure(clock(True, seed))
@@ -83,6 +84,7 @@ def test_it_is_found_and_shrunk_and_fails_when_pasted(seed):
         clock(True, seed).retention(**pasted).require()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_a_sound_victim_passes_and_the_pass_says_how_much_was_searched(seed):
     result = clock(False, seed).fuzz(**ENVELOPE).require(min=0.6)

@@ -26,6 +26,7 @@ def family(project):
     return {k: read_thresholds(project.thresholds(name=k, victim=x)) for k, x in victims.items()}
 
 
+@pytest.mark.slow
 def test_a_candidate_reaches_every_file_and_every_report(project, family):
     outcome = project.run("--robust-checkpoint=a=new.txt")
     values = {each["victim"]: each["value"] for each in outcome.results["checks"]}

@@ -75,6 +75,7 @@ def outcome(tmp_path_factory):
     return project.run("-rfE")
 
 
+@pytest.mark.slow
 def test_each_is_red_or_green_in_the_report_and_for_pytest(outcome):
     reported = {name.partition("[")[0] for name, x in outcome.verdicts.items() if x != "pass"}
     assert reported == {f"test_{name}" for name in RED}

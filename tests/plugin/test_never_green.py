@@ -83,6 +83,7 @@ def test_a_test_that_shows_nothing(project, file, source, message):
     assert message in outcome.output
 
 
+@pytest.mark.slow
 def test_a_dead_worker(project):
     project.thresholds()
     project.thresholds(name="fatal", victim=toy(fault="die"))
@@ -92,6 +93,7 @@ def test_a_dead_worker(project):
     assert any("died" in problem for problem in outcome.results["problems"])
 
 
+@pytest.mark.slow
 def test_a_numpy_scalar_in_a_report_under_xdist(project):
     project.thresholds()
     project.write(

@@ -5,6 +5,7 @@ import pytest
 CLEAN, FAILING = {"check": "clean_return", "min": 5}, {"check": "cvar", "alpha": 0.5, "min": 11}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_each_requirement_is_judged_once_and_old_ids_stay(project, workers):
     (project.folder / "robustness_tests/test_cvar.py").unlink()

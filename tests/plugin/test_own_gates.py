@@ -65,6 +65,7 @@ def laid_out(project, tests):
     return project
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", pytest.param("2", marks=pytest.mark.slow)])
 def test_wherever_it_is_built(tmp_path, workers):
     outcome = laid_out(Project(tmp_path), TESTS).run(
@@ -87,6 +88,7 @@ def test_wherever_it_is_built(tmp_path, workers):
     assert outcome.results["problems"] == []
 
 
+@pytest.mark.slow
 def test_leaving_one_out_is_partial_and_a_unit_test_is_no_part(project):
     laid_out(project, "def test_own(shared): shared.clean_return().require(min=5)")
     project.write(

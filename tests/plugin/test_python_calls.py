@@ -22,6 +22,7 @@ with torch.inference_mode():
 """
 
 
+@pytest.mark.slow
 def test_everything_from_the_import_on_under_inference_mode():
     output = subprocess.check_output([sys.executable, "-c", UNDER_INFERENCE_MODE], cwd=ROOT)
     assert float(output) == pytest.approx(0.9, abs=1e-4)

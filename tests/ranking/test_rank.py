@@ -79,6 +79,7 @@ def test_it_finds_the_best_of_ten_at_under_half_the_cost_of_gating_each(rank, mo
     assert Image.open("reports/rankings/toy/ranking.png").width > 600
 
 
+@pytest.mark.slow
 def test_copies_tie_and_a_broken_one_stops_nothing_and_names_stay_text(rank):
     files = {"=1+1.txt": 0.1, "copy\x1b.txt": 0.1, "cut.txt": "half a file", "poor.txt": 0.9}
     status, rows, output = rank(files)
@@ -90,6 +91,7 @@ def test_copies_tie_and_a_broken_one_stops_nothing_and_names_stay_text(rank):
     assert "\x1b" not in output
 
 
+@pytest.mark.slow
 def test_the_best_has_the_widest_narrowest_margin_and_can_still_fail(rank):
     """Doing less than is right earns less, and an attack then moves it less."""
     files = {"exact.txt": 0, "timid.txt": -0.5}
@@ -108,6 +110,7 @@ class Flattering(toys.Track):
         return super().reset(seed=seed)
 
 
+@pytest.mark.slow
 def test_only_fresh_episodes_make_a_pass(rank):
     task = victim("released.txt") | {"env": {"id": f"{__file__}:Flattering"}}
     status, rows, _ = rank({"a.txt": 0, "b.txt": 0.1}, requirements=[RETURN], victim=task)
@@ -115,6 +118,7 @@ def test_only_fresh_episodes_make_a_pass(rank):
     assert (status, column(rows, "verdict")) == (1, {"a.txt": "fail", "b.txt": "not judged"})
 
 
+@pytest.mark.slow
 def test_several_confirmations_share_the_error(rank):
     """No failure in 32 episodes shows a rate under 10% at 5%, and not at 2.5%."""
     safe = {"check": "violation_rate", "violation": {"info": "far"}, "max": 0.1}
@@ -124,6 +128,7 @@ def test_several_confirmations_share_the_error(rank):
     assert (status, set(column(rows, "verdict").values())) == (1, {"inconclusive"})
 
 
+@pytest.mark.slow
 def test_a_breaking_point_orders_by_its_required_level(rank):
     holds = {"check": "cvar", "alpha": 1, "min": 4}
     point = {
@@ -138,12 +143,14 @@ def test_a_breaking_point_orders_by_its_required_level(rank):
     assert float(rows["b.txt"]["value of breaking_point"]) == pytest.approx(8, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_refusal_leaves_no_earlier_pass(rank):
     assert rank({"a_1.txt": 0.1})[0] == 0
     status, rows, _ = rank({}, "--device", "cuda:99")
     assert (status, rows) == (1, {})
 
 
+@pytest.mark.slow
 def test_with_nothing_to_play_it_is_red(rank):
     status, rows, output = rank({"a.txt": "?"})
     assert (status, column(rows, "verdict")) == (1, {"a.txt": "error"})

@@ -143,6 +143,7 @@ def judged(project, monkeypatch):
     return project
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "names"),
     [

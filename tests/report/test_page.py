@@ -234,6 +234,7 @@ def test_a_vision_language_model_has_gaps_of_its_own(kept):
     assert gaps(signed) == set(VLM_ATTACKS) - {"figstep"}
 
 
+@pytest.mark.slow
 def test_a_thousand_requirements_make_a_small_page(tmp_path, kept):
     verdicts = ("pass", "fail")
     page_of(tmp_path, *(replace(kept, id=f"t{n}", verdict=verdicts[n % 2]) for n in range(1000)))
@@ -248,6 +249,7 @@ def fallen(project):
     return check["details"]["worst_episode"], (project.folder / "reports/index.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_fall_is_filmed_though_the_victim_has_no_camera(project):
     episode, page = fallen(project)
     with av.open(io.BytesIO(base64.b64decode(episode["video"]))) as video:
@@ -266,6 +268,7 @@ def test_a_fall_is_filmed_though_the_victim_has_no_camera(project):
     assert "<video" in page
 
 
+@pytest.mark.slow
 def test_without_an_encoder_the_page_says_so(project):
     project.write("conftest.py", "import sys\nsys.modules['av'] = None\n")
     episode, page = fallen(project)

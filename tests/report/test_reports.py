@@ -77,6 +77,7 @@ def reported(project):
     return project.folder
 
 
+@pytest.mark.slow
 def test_the_page_and_the_summary(reported):
     page = html.parse(reported / "reports/index.html")
     assert page.findtext(".//h1") == "Do not ship: toy"

@@ -233,6 +233,7 @@ def test_the_screen_tells_the_jepas_apart(tmp_path):
     assert raw["collapsed"] < raw["augmented"] < raw["plain"]
 
 
+@pytest.mark.slow
 def test_the_screen_ranks_the_siblings_as_the_closed_loop_does(tmp_path):
     log = recorded("reacher_plain", tmp_path / "log.npz")
     robust, plain = (reference(f"reacher_{name}", log).measure() for name in ("robust", "plain"))

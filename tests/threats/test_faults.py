@@ -288,6 +288,7 @@ def test_a_curve_over_a_fault_starts_from_the_clean_episode():
     assert curve.measure().value == approx(0.8, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_faults_and_severities(tmp_path):
     grid = {"victims": {"cart": body(action=0, limit=1, steps=5)}, "episodes": 2}
     grid |= {"faults": ["push", "tests.bodies:wind"], "severities": [0.5, 2]}
@@ -298,6 +299,7 @@ def test_a_sweep_takes_faults_and_severities(tmp_path):
     assert fallen == [("push", 2)]
 
 
+@pytest.mark.slow
 def test_the_fuzzer_finds_two_faults_that_fell_it_only_together():
     # In 0.2 s, the wind gives at most 0.8 m/s and the slope 0.68, and the limit is 1.
     faults = {"tests.bodies:wind": 8, "slope": {"max": 20, "direction": "-x"}}
