@@ -4,13 +4,12 @@ BIN := .venv/bin
 READY := .venv/.installed
 NEWEST := .venv-newest
 LEROBOT := .venv-lerobot
-# Go1's trace was recorded on MuJoCo 3.3.0, and newer solvers step its scene differently.
 NEWEST_TESTS := tests/test_newest.py tests/evaluation/test_cuda.py \
 	$(addprefix tests/envs/test_,falls.py robot.py robot_terms.py snapshots.py tracking.py vector.py) \
 	$(addprefix tests/envs/test_,layouts.py published_robots.py) \
 	$(addprefix tests/threats/test_,latency.py mechanics.py terrain.py) \
 	$(addprefix tests/formats/test_,onnx_gradients.py onnx_operators.py) \
-	-k 'not (follows_its_trace and go1) and not (restored and metaworld)'
+	-k 'not (restored and metaworld)'
 LEROBOT_TESTS := tests/test_tutorials.py tests/cli/test_lerobot_init.py \
 	tests/formats/test_lerobot.py -k lerobot
 

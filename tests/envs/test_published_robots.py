@@ -1,5 +1,7 @@
 """Published policies against traces from plain loops that follow each project's deploy code."""
 
+from importlib.metadata import version
+
 import numpy as np
 import pytest
 import yaml
@@ -94,9 +96,11 @@ def test_a_published_robot_follows_its_trace(external, source, expected):
     trace = np.load(external / "robots" / source.partition("/")[0] / file)
     steps, inputs, record = first_episode(found(external, source, deterministic=True))
     size = trace["qpos"].shape[1]
-    assert np.abs(inputs[:50] - trace["observation"]).max() < 1e-3
-    assert np.allclose([each.states[0][:size] for each in steps[:50]], trace["qpos"], atol=1e-4)
-    assert np.allclose([each.actions[0] for each in steps[:50]], trace["action"], atol=1e-3)
+    # The traces are from MuJoCo 3.3.0. Newer ones step three scenes otherwise, and those must walk.
+    if version("mujoco") == "3.3.0" or source not in ("go1", "playground_bh", "isaaclab_h1"):
+        assert np.abs(inputs[:50] - trace["observation"]).max() < 1e-3
+        assert np.allclose([step.states[0][:size] for step in steps[:50]], trace["qpos"], atol=1e-4)
+        assert np.allclose([step.actions[0] for step in steps[:50]], trace["action"], atol=1e-3)
     assert not record.terminated
     signal = ("joint_error", "mean") if "dance" in source else ("distance", "last")
     assert record.summary(*signal) == pytest.approx(expected, rel=0.05)
