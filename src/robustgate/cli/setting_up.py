@@ -45,10 +45,12 @@ print(describe(device) if torch.cuda.device_count() else "cpu; torch sees no GPU
 _FILM = """
 from robustgate.evaluation.film.video import as_webm
 from robustgate.evaluation.film.viewer import mujoco, viewer
+from robustgate.evaluation.replay import Pose
 model = mujoco.MjModel.from_xml_string("<mujoco><worldbody><geom size='1'/></worldbody></mujoco>")
-pose = mujoco.MjData(model)
+data = mujoco.MjData(model)
+pose = Pose(data.qpos, data.mocap_pos, data.mocap_quat, data.xfrc_applied[:, :3])
 with viewer(model, None, pose) as draw:
-    as_webm([draw(pose)])
+    as_webm([draw(pose, None)])
 """
 # extra: (module, a task to try)
 _SIMULATORS = {
