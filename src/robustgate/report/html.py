@@ -166,6 +166,17 @@ def _words_in(body: str) -> dict[str, dict[str, str]]:
     return used_in(" ".join([shown, *(" ".join(x.values()) for x in used_in(shown).values())]))
 
 
+def page_templates() -> Environment:
+    """Return the templates of every page, which escape all text that they are given."""
+    return Environment(
+        loader=PackageLoader("robustgate.report", "page"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+
+
 def html_document(run: Run, folder: Path = Path("reports")) -> str:
     """`folder` is where the page will lie, beside its `results.json`."""
     results = sorted(run.results, key=lambda result: result.gravity)
@@ -175,13 +186,7 @@ def html_document(run: Run, folder: Path = Path("reports")) -> str:
     levels = [result.provenance.get("confidence") for result in results]
     filmed = {x.victim for x in results if "video" in x.details.get("worst_episode", {})}
     charted = set(map(id, islice(filter(charts_of, results), _MOST_CHARTED)))  # the gravest
-    pages = Environment(
-        loader=PackageLoader("robustgate.report", "page"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    pages = page_templates()
     pages.filters |= {"checkpoint": checkpoint, "bar": bar, "change": _change, "prose": _prose}
     pages.tests |= {
         "grid": lambda entry: isinstance(entry, Grid),

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from robustgate.checks.details import limit_of
 from robustgate.core.output import as_lines, sealed
 from robustgate.report.ci import escaped, markdown_document, markdown_table, shortened
 from robustgate.report.history import timeline
 from robustgate.report.history.timeline import KINDS, WORSE, History, Series, Stored, figure, limits
+from robustgate.report.html import page_templates
 from robustgate.report.result import sentence
 from robustgate.report.text import answer
 
@@ -157,22 +156,19 @@ def _chart(series: Series, count: int) -> _Chart | None:
 
 
 def history_page(history: History) -> str:
-    pages = Environment(
-        loader=PackageLoader("robustgate.report", "page"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     anchors = {id(series): f"r{number}" for number, series in enumerate(history.series, 1)}
-    page = pages.get_template("history.html.jinja").render(
-        history=history,
-        findings=list(findings(history)),
-        timeline=timeline,
-        answer=answer,
-        sentence=sentence,
-        events=_events,
-        chart_of=lambda series: _chart(series, len(history.runs)),
-        anchor=lambda series: anchors[id(series)],
+    page = (
+        page_templates()
+        .get_template("history.html.jinja")
+        .render(
+            history=history,
+            findings=list(findings(history)),
+            timeline=timeline,
+            answer=answer,
+            sentence=sentence,
+            events=_events,
+            chart_of=lambda series: _chart(series, len(history.runs)),
+            anchor=lambda series: anchors[id(series)],
+        )
     )
     return as_lines(page) + "\n"
