@@ -5,6 +5,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import nullcontext
 
 import pytest
 import yaml
@@ -97,6 +98,7 @@ def cluster(monkeypatch, tmp_path_factory, client_port):
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("node")))
     monkeypatch.setenv("RAY_health_check_initial_delay_ms", "0")
     monkeypatch.setenv("RAY_health_check_period_ms", "1000")
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")  # its handlers can kill a proxy's child
     with starting_privately():
         head = {"num_cpus": 1, "include_dashboard": False}
         head["ray_client_server_port"] = client_port and client_port()
@@ -149,6 +151,26 @@ def test_a_client_off_the_cluster_refuses_a_worker_whose_environment_differs(tea
     unlike = team.run(option, SHIFT="0.5", **LOOPBACK)
     assert unlike.is_red
     assert "have other episodes than here" in unlike.output
+
+
+@pytest.mark.parametrize(("deaths", "is_joined"), [(3, True), (4, False)])
+def test_a_proxy_whose_server_dies_as_it_starts_is_asked_again(
+    tmp_path, monkeypatch, deaths, is_joined
+):
+    tries = []
+
+    def init(address, runtime):
+        tries.append(address)
+        if len(tries) <= deaths:
+            raise ConnectionAbortedError("Initialization failure from server")
+
+    monkeypatch.setattr(connection, "_init", init)
+    monkeypatch.setattr(connection, "_patience", lambda address: 5)
+    shipment.stage(set(), tmp_path / "files.zip")
+    outcome = nullcontext() if is_joined else pytest.raises(GateError, match="failure from server")
+    with socket.create_server(("127.0.0.1", 0)) as proxy, outcome:
+        connection.connect(f"ray://127.0.0.1:{proxy.getsockname()[1]}", tmp_path / "files.zip")
+    assert len(tries) == 4
 
 
 TERRAIN = """\
@@ -247,16 +269,19 @@ def test_files_past_rays_limit_are_named(tmp_path, monkeypatch):
         shipment.stage({weights}, tmp_path / "files.zip")
 
 
-def test_a_local_cluster_keeps_to_the_quota_and_starts_under_uv_run(tmp_path, monkeypatch):
+def test_a_local_cluster_keeps_to_loopback_and_the_quota_under_uv_run(tmp_path, monkeypatch):
     import ray
 
     uv = "ray._private.runtime_env.uv_runtime_env_hook._get_uv_run_cmdline"
     monkeypatch.setattr(uv, lambda: ["uv", "run", "pytest"])
     monkeypatch.setattr("ray._private.utils._get_docker_cpus", lambda: 1)
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", True)  # imported earlier
+    monkeypatch.setattr("ray._private.services.node_ip_address_from_perspective", pytest.fail)
     shipment.stage(set(), tmp_path / "files.zip")
     try:
         connection.connect("local", tmp_path / "files.zip")
         assert ray.cluster_resources()["CPU"] == 1
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
     finally:
         ray.shutdown()
 

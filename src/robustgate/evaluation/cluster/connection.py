@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 from robustgate.core.errors import GateError, blame
 
 _KNOCK_SECONDS, _JOIN_SECONDS, _PROXY_SECONDS = 5, 15, 120
+_PROXY_TRIES = 4
 _SLOWEST_UPLOAD = 2**20  # bytes a second
 _TOKEN = secrets.token_hex(32)
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -52,7 +53,9 @@ def starting_privately() -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
-        yield
+        # Ray reads the choice of loopback on import, which the team's code may already have done.
+        with patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
+            yield
     finally:
         for name, value in before.items():
             os.environ.pop(name) if value is None else os.environ.update({name: value})
@@ -65,7 +68,13 @@ def connect(address: str, archive: Path) -> None:
     runtime: dict[str, object] = {"working_dir": str(archive)}
     with blame(f"cannot reach the Ray cluster at {address}"):
         if address != "local":
-            return _join(address, runtime, archive.stat().st_size // _SLOWEST_UPLOAD)
+            upload_seconds = archive.stat().st_size // _SLOWEST_UPLOAD
+            # A ray:// proxy forks a server for each client while its gRPC threads run, and that
+            # server often dies at once. The proxy then aborts the connection, and stays usable.
+            for _ in range(_PROXY_TRIES - 1):
+                with suppress(ConnectionAbortedError):
+                    return _join(address, runtime, upload_seconds)
+            return _join(address, runtime, upload_seconds)
         runtime["env_vars"] = {"HOME": str(Path.home())}
         with starting_privately():
             import ray
