@@ -241,6 +241,14 @@ def test_a_memory_that_outlives_its_episode_is_refused(length, size):
 
 
 @slow
+def test_a_queue_that_outlasts_the_probe_is_not_taken_for_sampling():
+    with openpi(noisy(queued(1000), 0.02)) as url:
+        with pytest.raises(GateError, match="not with the observation"):
+            loaded(served(url))
+        assert not loaded(served(url, stateful=False)).shipped.refuse_queries("")
+
+
+@slow
 def test_sampling_is_told_from_memory():
     with openpi(noisy(tracking, 0.05)) as url:
         assert not loaded(served(url)).shipped.refuse_queries("")

@@ -48,7 +48,7 @@ def _close_all(connections: list[Connection]) -> None:
 class Client:
     def __init__(self, spec: ServerKeys, task: str) -> None:
         self.spec, self._task = spec, task
-        self.is_stateful, self.is_exclusive = spec.stateful, spec.max_batch == 1
+        self.is_stateful, self.is_exclusive = bool(spec.stateful), spec.max_batch == 1
         """An exclusive server gets one connection at a time, from all processes of this machine."""
         self.lock = _lock_of(spec.url)
         self._revision = spec.revision

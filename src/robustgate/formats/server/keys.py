@@ -61,8 +61,8 @@ class ServerKeys(VictimSpec):
     n_action_steps: Count | None = None
     """How many actions of each reply are played."""
     channels_first: StrictBool = False
-    stateful: StrictBool = False
-    """The team's word that the server has a memory, for one that a short probe cannot show."""
+    stateful: StrictBool | None = None
+    """The team's word on whether the server has a memory, where a short probe cannot show it."""
     api_key_env: VariableName | None = None
     timeout: Annotated[Positive, Field(le=1e6)] = 60.0
 

@@ -95,6 +95,13 @@ def probe_memory(
                 "connection, or clear it when an episode starts. If the memory is a queue of "
                 "actions, send whole chunks and set `n_action_steps`."
             )
+    if client.spec.stateful is None and not (_agree(np.concatenate(singly)) or _responds(singly)):
+        raise GateError(
+            f"the replies of the server at {client.spec.url} vary, but not with the observation "
+            "that they answer. A queue of actions that outlives its episode does that: send "
+            "whole chunks, and set `n_action_steps`. If the server has no such queue, say whether "
+            "it remembers its own episode, with `stateful: true` or `stateful: false`."
+        )
     return partial(answers_as_in, alone)
 
 
@@ -138,6 +145,14 @@ def _differ(first: np.ndarray, second: np.ndarray) -> bool:
     columns = np.concatenate([scores, changes], 1).reshape(len(scores), -1).astype(np.float32)
     is_first = (_orders(len(scores), 0) < len(first)).astype(np.float32)
     return _stands_out(np.abs(is_first @ columns).max(1))
+
+
+def _responds(plays: np.ndarray) -> bool:
+    """Test whether a reply depends on its own observation, which a long queue's seldom does."""
+    count, steps, size = plays.shape
+    scores = _standardised(plays.reshape(-1, size)).reshape(plays.shape).astype(np.float32)
+    totals = sum(scores[play][_orders(steps, 1 + play)] for play in range(count))
+    return _stands_out(np.square(totals).sum(1).max(1))
 
 
 def _follows_on(plays: np.ndarray, turns: np.ndarray) -> bool:
