@@ -95,6 +95,8 @@ def test_unlike_figures_are_never_joined(store, real, tmp_path, monkeypatch):
     assert last_events(store, old, stronger) == {
         timeline.REQUIREMENT: "budget went from 0.1 to 0.2"
     }
+    pushed = [replace(low, params={"attack": "push", "budget": speed}) for speed in (1, 2)]
+    assert last_events(store, *pushed) == {timeline.REQUIREMENT: "severity went from 1 to 2"}
     assert set(last_events(store, old, replace(low, params=low.params | {"eot": 9}))) == {
         timeline.REQUIREMENT
     }

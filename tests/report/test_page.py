@@ -125,7 +125,23 @@ def test_one_threat_hides_none_of_its_family(kept):
 
 
 def test_an_attack_that_had_a_stand_in_was_not_tested(kept):
-    assert tried([replace(kept, details=kept.details | {"gradient_free": True})]) == ["square"]
+    (met,) = tried([replace(kept, details=kept.details | {"gradient_free": True})])
+    assert met.startswith("square ")
+
+
+def test_a_tested_threat_has_its_highest_severity_in_each_unit(kept):
+    met = [
+        {"attack": "latency", "budget": 40, "after": {"payload": 3}},
+        {"attack": "latency", "budget": 20},
+        {"attack": "noise", "budgets": [0.1, 0.2]},
+        {"attack": "noise", "budget": 2, "scale": "std"},
+    ]
+    unsound = replace(kept, params={"attack": "latency", "budget": 90}, verdict="unreliable")
+    assert tried([unsound, *(replace(kept, params=params) for params in met)]) == [
+        "latency (up to 40 ms)",
+        "noise (up to 0.2 or 2 standard deviations)",
+        "payload (up to 3 kg)",
+    ]
 
 
 def test_only_what_cannot_apply_is_left_out(kept):

@@ -128,12 +128,13 @@ def _phrase(params: Params, amount: str) -> str:
     return phrase.replace("up to up to", "up to") + _listed(chosen, *how)
 
 
-def _earlier(params: Params) -> Iterator[str]:
+def parts_after(params: Params) -> Iterator[Params]:
+    """Yield the settings of each threat under `after`, with its `attack` and its `severity`."""
     for name, written in (params.get("after") or {}).items():
         own = {"attack": name} | (written if isinstance(written, dict) else {"severity": written})
         if "scale" in _model(name).model_fields:
             own.setdefault("scale", params.get("scale"))
-        yield _phrase(own, severity_text(own, own["severity"]))
+        yield own
 
 
 def highest_severity(params: Params) -> float:
@@ -147,7 +148,8 @@ def circumstance(params: Params, severity: float | None = None) -> str:
     if params.get("attack") and severity:
         chance = {"probability": percent(params.get("probability") or 0, 4)}
         when = _WHEN.get(params.get("temporal", ""), "").format_map({**params, **chance})
-        threats = [*_earlier(params), _phrase(params, severity_text(params, severity))]
+        parts = [*((part, part["severity"]) for part in parts_after(params)), (params, severity)]
+        threats = [_phrase(part, severity_text(part, level)) for part, level in parts]
         said = f"{' and '.join(threats)} {when}".strip()
     return capitalised(said) + own_env(params)
 

@@ -6,7 +6,7 @@ from robustgate.checks.base import model_of
 from robustgate.checks.bracket import BracketDetails
 from robustgate.checks.details import EpisodeDetails
 from robustgate.checks.fuzz import FuzzDetails
-from robustgate.checks.wording import Params, highest_severity
+from robustgate.checks.wording import Params, highest_severity, parts_after, severity_text
 from robustgate.report.result import Result, details_of
 from robustgate.threats.base import THREATS
 from robustgate.threats.traits import lacking_by_settings
@@ -61,9 +61,33 @@ def _tried_by(result: Result) -> set[str]:
     return names
 
 
+def _severities(result: Result) -> Iterator[tuple[str, Params, float]]:
+    """Yield each threat that was met at a stated severity, with the settings that give its unit."""
+    params, details, names = result.params, details_of(result), _tried_by(result)
+    if not names or _is_on_scenes(result) or isinstance(details, FuzzDetails):
+        return
+    severity = highest_severity(params)
+    if isinstance(details, BracketDetails):
+        severity = max(level.severity for level in details.levels if level.verdict in _SOUND)
+    earlier = {part["attack"]: part for part in parts_after(params)}
+    for name in names:
+        part = earlier.get(name)
+        yield (name, part, part["severity"]) if part else (name, params, severity)
+
+
 def tried(results: Sequence[Result]) -> list[str]:
-    """Return the threats that the victim really met, a user's own by its function's name."""
-    return sorted({name.rpartition(":")[2] for result in results for name in _tried_by(result)})
+    """Return the threats that the victim really met, each with its highest severity in each unit.
+
+    A user's own threat goes by its function's name.
+    """
+    highest: dict[str, dict[str, str]] = {x: {} for result in results for x in _tried_by(result)}
+    met = (found for result in results for found in _severities(result))
+    for name, params, severity in sorted(met, key=lambda found: found[2]):
+        highest[name][severity_text(params, 1)] = severity_text(params, severity)
+    return sorted(
+        name.rpartition(":")[2] + (f" (up to {' or '.join(units.values())})" if units else "")
+        for name, units in highest.items()
+    )
 
 
 def _lacking(provenance: Mapping[str, object]) -> set[str]:

@@ -17,6 +17,7 @@ from robustgate.envs.traces import Trace
 from robustgate.report.result import Result
 from robustgate.threats import THREATS
 from robustgate.threats.base import STEPS
+from robustgate.threats.model import threats_of_kind
 from robustgate.threats.schedules import Temporal
 from robustgate.vlm.settings import VlmAttack
 
@@ -102,7 +103,13 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
 
 
 def requirement_changes(old: Result, new: Result) -> list[str]:
-    changes = list(_changes(requirement_of(old), requirement_of(new)))
+    is_fault = new.params.get("attack") in threats_of_kind("fault", "corruption")
+    words = {"attack": "fault", "budget": "severity", "budgets": "severities"} if is_fault else {}
+    before, after = (
+        {words.get(key, key): value for key, value in requirement_of(result).items()}
+        for result in (old, new)
+    )
+    changes = list(_changes(before, after))
     codes = {result.provenance.get("own_functions") for result in (old, new)}
     if not changes and len(codes - {None}) > 1:
         changes.append("the code of your own attack, defense or metric differs")
