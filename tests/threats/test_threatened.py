@@ -1,5 +1,7 @@
 """A threatened batch is a batch: levels by episode, draws on record, and saving."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -100,13 +102,14 @@ class Server:
 
     is_seedable = False
 
+    def __init__(self):
+        self._draw = partial(np.random.default_rng(0).normal, 0, 0.01)
+
     def observe(self, observation, state, noise):
         return observation[:, :3] @ torch.tensor(WEIGHTS[:3, None])
 
     def act(self, belief, noise):
-        return Decision(
-            belief + torch.tensor(np.random.default_rng().normal(0, 0.01, belief.shape)).float()
-        )
+        return Decision(belief + torch.tensor(self._draw(belief.shape)).float())
 
 
 def test_noise_of_its_own_is_no_sign_that_a_threat_reached_a_victim():
