@@ -242,10 +242,29 @@ def test_a_memory_that_outlives_its_episode_is_refused(length, size):
 
 @slow
 def test_a_queue_that_outlasts_the_probe_is_not_taken_for_sampling():
-    with openpi(noisy(queued(1000), 0.02)) as url:
+    with openpi(noisy(queued(2000), 0.02)) as url:
         with pytest.raises(GateError, match="not with the observation"):
             loaded(served(url))
         assert not loaded(served(url, stateful=False)).shipped.refuse_queries("")
+
+
+def saturated_queue(request, memory):
+    """It gives the same action for all large observations."""
+    if not memory.get("queue"):
+        memory["queue"] = [np.abs(tracking(request, memory)).clip(max=1)] * 8
+    return memory["queue"].pop()
+
+
+@slow
+def test_a_shared_queue_of_saturated_actions_holds_one_episode_at_a_time():
+    with vla_eval(saturated_queue, is_shared=True) as url:
+        assert returns(served(url, "vla_eval")) == by_hand(saturated_queue)
+
+
+@slow
+def test_a_sampler_whose_noise_hides_the_observation_at_first_is_asked_further():
+    with openpi(noisy(partial(tracking, gain=-1), 2.5)) as url:
+        assert not loaded(served(url)).shipped.refuse_queries("")
 
 
 @slow

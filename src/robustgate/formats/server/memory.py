@@ -6,8 +6,8 @@ in all of them: to rounding, or if it samples, in distribution.
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from functools import cache, partial
-from itertools import pairwise
+from functools import cache, partial, reduce
+from itertools import combinations, pairwise
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -18,6 +18,7 @@ from robustgate.formats.server.client import Client, Request
 from robustgate.formats.server.wire import Connection, LineFault
 
 _FEW_PLAYS, _PLAYS, _ROUNDING, _SECONDS_FOR_A_SECOND_CLIENT = 2, 12, 1e-5, 5
+_MOST_PLAYS = 48
 _JITTER = 0.01  # of the largest action: half precision rounds differently in another batch
 _SHUFFLES, _MOST_AS_EXTREME = 30_000, 2  # a test errs about once in 10,000 times
 
@@ -49,11 +50,16 @@ def probe_memory(
         return episode()
 
     def beside_others() -> list[np.ndarray]:
+        """Show each observation to another episode first.
+
+        A shared memory then answers much as in `apart`, so it shows as clearly as memory does.
+        One fixed observation would hide it whenever that gets the same reply as the script's first.
+        """
         with closing(client.connect()) as connection:
             replies = []
-            for request in script:
+            for request, following in pairwise([*script, other]):
                 replies += answers(connection, [request])
-                episode([other])
+                episode([following])
             return replies
 
     def played(way: Callable[[], list[np.ndarray]], times: int) -> np.ndarray:
@@ -70,17 +76,38 @@ def probe_memory(
             now = played(episode, _PLAYS)
         return np.abs(now.mean(0) - first.mean(0)).max() <= least or not _differ(first, now)
 
+    def may_be_a_queue(alone: np.ndarray, singly: np.ndarray) -> bool:
+        """Half of the plays must show the observation's effect: a memory's takes more to show."""
+        if client.spec.stateful is not None or _responds(singly[: len(singly) // 2]):
+            return False
+        is_constant = _agree(np.concatenate(singly))
+        return not (
+            is_constant and (_agree(np.concatenate([few, alone])) or _differ(alone, singly))
+        )
+
+    def is_unclear(plays: list[np.ndarray]) -> bool:
+        """If two ways differ, the third cannot be like both, unless the plays are too few."""
+        differences = sum(_differ(*two) for two in combinations(plays, 2))
+        return differences == 1 or may_be_a_queue(*plays[:2])
+
     with client.lock:
         client.is_exclusive = client.is_exclusive or not _takes_two_clients(client)
         ways = (episode, apart, after_another if client.is_exclusive else beside_others)
         few = np.concatenate([played(way, _FEW_PLAYS) for way in ways])
         if _agree(few) and not _agree(few[0]):  # one answer to all may come from a long queue
             return partial(answers_as_in, few[:1].repeat(_PLAYS, 0))
-        alone, singly, disturbed = (played(way, _PLAYS) for way in ways)
-        is_shared, leaks = _differ(alone, disturbed), _follows_on(singly, np.array(turns[-_PLAYS:]))
+        plays = [played(way, _PLAYS) for way in ways]
+        while len(plays[0]) < _MOST_PLAYS and is_unclear(plays):
+            plays = [
+                np.concatenate([earlier, played(way, len(earlier))])
+                for earlier, way in zip(plays, ways, strict=True)
+            ]
+        alone, singly, disturbed = plays
+        is_shared = _differ(alone, disturbed)
+        leaks = _follows_on(singly, np.array(turns[_FEW_PLAYS:]))
         client.is_stateful |= _differ(alone, singly) or is_shared
         if is_shared and not (leaks or client.is_exclusive):
-            client.is_exclusive, later = True, played(after_another, _PLAYS)
+            client.is_exclusive, later = True, played(after_another, len(alone))
             is_shared = _differ(alone, later)
             if not (is_shared or _agree(np.concatenate([alone, later]))):
                 raise GateError(
@@ -95,7 +122,7 @@ def probe_memory(
                 "connection, or clear it when an episode starts. If the memory is a queue of "
                 "actions, send whole chunks and set `n_action_steps`."
             )
-    if client.spec.stateful is None and not (_agree(np.concatenate(singly)) or _responds(singly)):
+    if may_be_a_queue(alone, singly):
         raise GateError(
             f"the replies of the server at {client.spec.url} vary, but not with the observation "
             "that they answer. A queue of actions that outlives its episode does that: send "
@@ -163,9 +190,9 @@ def _follows_on(plays: np.ndarray, turns: np.ndarray) -> bool:
     count, steps = turns.shape
     replies = np.where(_varies(plays), plays, plays.mean(0)).reshape(count * steps, -1)
     ranks = rankdata(cdist(replies, replies)).reshape(len(replies), -1)
-    places = [
+    places = (
         _orders(count, step)[:, play].astype(int) * steps + step
         for play, order in enumerate(turns)
         for step in order.tolist()
-    ]
-    return _stands_out(-np.sum([ranks[pair] for pair in pairwise(places)], 0))
+    )
+    return _stands_out(-reduce(np.add, (ranks[pair] for pair in pairwise(places))))
