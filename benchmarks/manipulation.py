@@ -1,6 +1,8 @@
 """LeRobot checkpoints: the harm of attacks, speed beside LeRobot's evaluation, and memory.
 
 ROBUSTGATE_EXTERNAL_DATA=FOLDER python -m benchmarks.manipulation [attacks] [speed] [memory]
+
+`speed` also needs LeRobot's `dataset` extra, which its evaluation script imports.
 """
 
 import os
@@ -78,7 +80,7 @@ def memory() -> Iterator[Figure]:
     """Yield the peak of a pytest run that passes, so that the attack is audited.
 
     The attack takes two steps, which hold what ten do. The policy reads at both steps of both
-    episodes, which fills the audit's batch.
+    episodes, so the audit has several batches.
     """
     cameras = {f"observation.images.{name}": (3, 480, 640) for name in ("corner2", "behindGripper")}
     sizes = {"dim_model": 512, "n_heads": 8, "dim_feedforward": 3200, "n_encoder_layers": 4}

@@ -1,11 +1,14 @@
 """Fragile victims that hide their gradients. A budget of 0.5 really costs each over half."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from robustgate import Decision, Gate, RequirementNotMet
+from robustgate.threats import audit
 from tests.threats.watching import watch
 from tests.toys import WEIGHTS, Wide, linear, scores, toy
 
@@ -62,6 +65,25 @@ def test_without_the_audit_a_misleading_gradient_would_pass():
     victim = toy(f"{__file__}:Planted", "Choose", {"fault": FAULTS[2]})
     check = Gate(victim, audit=False, worst_return=0).retention(attack="fgsm", budget=0.5)
     assert "not audited" in check.require(min=0.5).notes[0]
+
+
+def test_an_audit_keeps_to_the_block_size_and_finds_the_same(monkeypatch):
+    def sign(**keys):
+        victim = toy(f"{__name__}:Planted", "Choose", {"fault": FAULTS[2]}) | keys
+        check = Gate(victim, episodes=32, worst_return=0).retention(attack="fgsm", budget=0.5)
+        sizes.clear()
+        with pytest.raises(RequirementNotMet, match="reaches a higher loss") as refusal:
+            check.require(min=0.5)
+        return re.search(r"gets \d+% of it", str(refusal.value))[0], max(sizes), sum(sizes)
+
+    def counted(attack, problems, states, rises=audit._rises):
+        sizes.append(len(states.clean))
+        return rises(attack, problems, states)
+
+    sizes = []
+    monkeypatch.setattr(audit, "_rises", counted)
+    share, largest, states = sign()
+    assert largest > 5 and sign(max_batch=5) == (share, 5, states)
 
 
 def test_square_needs_neither_gradients_nor_logits():

@@ -24,7 +24,6 @@ from robustgate.evaluation.aiming import Aim
 from robustgate.evaluation.blocks import (
     SURVEYED_EPISODES,
     blocks_of,
-    fitting_block,
     lanes_for,
     release_memory,
 )
@@ -43,7 +42,6 @@ from robustgate.threats.schedules import Schedule, Temporal
 from robustgate.threats.threatened import Threatened, require_applicable
 
 _AUDITED_EPISODES, _AUDITED_STATES, _AUDITED_PIXEL_STATES = 2, 64, 16
-_BLOCKS_AN_AUDIT = 4
 _TWINS, _MOST_TWINS = 30, 32  # if 30 reach the limit, under a tenth of all episodes end before it
 
 
@@ -290,9 +288,7 @@ class Playing(Measurements):
         return self._samples[defense].result
 
     def _new_sample(self, defense: tuple[Defense, ...]) -> StateSample:
-        count = _AUDITED_STATES
-        if self.loaded.environment.sensors.images:  # they are attacked in one batch
-            count = min(_AUDITED_PIXEL_STATES, _BLOCKS_AN_AUDIT * fitting_block(self.loaded))
+        count = _AUDITED_PIXEL_STATES if self.loaded.environment.sensors.images else _AUDITED_STATES
         return StateSample(count, self.controller(defense))
 
     def _beside_canary(self, seeds: range) -> Sequence[Watcher]:

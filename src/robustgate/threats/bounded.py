@@ -114,6 +114,6 @@ class GreedyAttack(BoundedThreat):
         from robustgate.threats.audit import weakness
 
         def measure() -> list[str | None]:
-            return [weakness(self, context, lab.states())]
+            return [weakness(self, context, lab.states(), lab.largest_block)]
 
         return lab.once("audit", measure, scheduled=False)[0]

@@ -204,6 +204,10 @@ class Screening:
         )
         return replace(context, prepared=self._attack.prepare(context, cast(Lab, self)))
 
+    @property
+    def largest_block(self) -> int:
+        return _BATCH
+
     def deviations(self) -> list[float]:
         everything = self._histories(np.arange(len(self.windows.episodes)))
         return everything.observed(0).std(0).tolist()
