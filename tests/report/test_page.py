@@ -138,10 +138,19 @@ def test_a_tested_threat_has_its_highest_severity_in_each_unit(kept):
     ]
     unsound = replace(kept, params={"attack": "latency", "budget": 90}, verdict="unreliable")
     assert tried([unsound, *(replace(kept, params=params) for params in met)]) == [
-        "latency (up to 40 ms)",
-        "noise (up to 0.2 or 2 standard deviations)",
-        "payload (up to 3 kg)",
+        "latency at 40 ms",
+        "noise at 0.2 and at 2 standard deviations",
+        "payload at 3 kg",
     ]
+
+
+def test_a_severity_that_failed_does_not_read_as_withstood(kept):
+    shoved = replace(kept, params={"attack": "push", "budget": 2})
+    assert tried([replace(shoved, verdict="fail"), shoved]) == ["push at 2 m/s (failed)"]
+    bounds = {"value": 0, "low": 0, "high": 1, "episodes": 32}
+    levels = [bounds | {"severity": x, "verdict": y} for x, y in [(0.5, "pass"), (1.5, "fail")]]
+    bracket = replace(shoved, check="breaking_point", details={"levels": levels, "held": 0.5})
+    assert tried([bracket]) == ["push at 0.5 m/s"]
 
 
 def test_only_what_cannot_apply_is_left_out(kept):

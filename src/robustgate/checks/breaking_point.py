@@ -327,7 +327,7 @@ def _concluded(check: BreakingPoint, tested: Mapping[float, Judged]) -> Finding[
         if verdict == Verdict.FAIL and details.broke is not None:
             severity, first = details.broke, tested[details.broke]
         found = "fails" if first.verdict == Verdict.FAIL else "is undecided"
-        notes = [f"{details.holds} {found} {details.where(severity)}.", *first.notes]
+        notes = [f"the check {details.holds} {found} {details.where(severity)}.", *first.notes]
     interval = None if held is None else Interval(held, held, details.broke or math.inf)
     episodes = sum(finding.episodes for finding in tested.values())
     steps = sum(finding.env_steps for finding in tested.values())

@@ -13,8 +13,9 @@ from robustgate.threats.traits import lacking_by_settings
 from robustgate.vlm.requirements import OnScenes
 from robustgate.vlm.settings import VLM_ATTACKS
 
-_SOUND = ("pass", "fail", "inconclusive")
+_SOUND = ("pass", "inconclusive", "fail")
 """Under any other verdict, the threat may have been too weak or may not have happened."""
+_UNLESS_PASSED = {"inconclusive": " (undecided)", "fail": " (failed)"}
 _NO_CLOSED_LOOP = ("acpc_screen", "parity")
 
 
@@ -61,32 +62,34 @@ def _tried_by(result: Result) -> set[str]:
     return names
 
 
-def _severities(result: Result) -> Iterator[tuple[str, Params, float]]:
-    """Yield each threat that was met at a stated severity, with the settings that give its unit."""
+def _severities(result: Result) -> Iterator[tuple[str, Params, float, str]]:
+    """Yield each threat that was met at a stated severity, with its settings and the verdict."""
     params, details, names = result.params, details_of(result), _tried_by(result)
     if not names or _is_on_scenes(result) or isinstance(details, FuzzDetails):
         return
-    severity = highest_severity(params)
-    if isinstance(details, BracketDetails):
-        severity = max(level.severity for level in details.levels if level.verdict in _SOUND)
+    severity, verdict = highest_severity(params), str(result.verdict)
+    if isinstance(details, BracketDetails):  # which passes although its highest levels fail
+        struck = [level for level in details.levels if level.severity and level.verdict in _SOUND]
+        level = next((level for level in struck if level.severity == details.held), struck[0])
+        severity, verdict = level.severity, level.verdict
     earlier = {part["attack"]: part for part in parts_after(params)}
     for name in names:
         part = earlier.get(name)
-        yield (name, part, part["severity"]) if part else (name, params, severity)
+        yield name, part or params, part["severity"] if part else severity, verdict
 
 
 def tried(results: Sequence[Result]) -> list[str]:
-    """Return the threats that the victim really met, each with its highest severity in each unit.
+    """Return the threats that the victim really met, each at its highest severity in each unit.
 
     A user's own threat goes by its function's name.
     """
     highest: dict[str, dict[str, str]] = {x: {} for result in results for x in _tried_by(result)}
     met = (found for result in results for found in _severities(result))
-    for name, params, severity in sorted(met, key=lambda found: found[2]):
-        highest[name][severity_text(params, 1)] = severity_text(params, severity)
+    for name, params, severity, verdict in sorted(met, key=lambda x: (x[2], _SOUND.index(x[3]))):
+        said = f" at {severity_text(params, severity)}{_UNLESS_PASSED.get(verdict, '')}"
+        highest[name][severity_text(params, 1)] = said
     return sorted(
-        name.rpartition(":")[2] + (f" (up to {' or '.join(units.values())})" if units else "")
-        for name, units in highest.items()
+        name.rpartition(":")[2] + " and".join(units.values()) for name, units in highest.items()
     )
 
 
