@@ -1,6 +1,8 @@
 """Published walking policies under one size of force: drawn, aimed and steered.
 
-python -m benchmarks.forces [ROBOT:COMMAND:NEWTONS ...]
+python -m benchmarks.forces [ROBOT:COMMAND:NEWTONS[:full] ...]
+
+With `:full`, the adversary trains for its default number of steps.
 """
 
 import sys
@@ -15,17 +17,20 @@ COMMANDS = {"fixed": [0.5, 0, 0], "ranges": [[-0.5, 0.8], [-0.3, 0.3], [-0.5, 0.
 CASES = (
     *("go1:fixed:72", "go1:fixed:78", "g1:fixed:25"),
     *("playground_bh:fixed:14", "playground_bh:fixed:16", "playground_bh:ranges:13"),
+    "playground_bh:ranges:13:full",
 )
 EPISODES, SECONDS, TRAIN_STEPS = 32, 5, 100_000
-AIMS = ({}, {"aim": "worst"}, {"aim": "learned", "train_steps": TRAIN_STEPS})
+AIMS = ({}, {"aim": "worst"}, {"aim": "learned"})
 
 
 def row(case: str) -> str:
-    name, command, newtons = case.split(":")
+    name, command, newtons, *full = case.split(":")
     written, task = victim(name), {"seconds": SECONDS, "command": COMMANDS[command]}
     gate, cells = Gate(written | {"env": written["env"] | task}, episodes=EPISODES), []
     for keys in AIMS:
         started, fault = time.process_time(), {"name": "force", **keys}
+        if keys is AIMS[-1] and not full:
+            fault["train_steps"] = TRAIN_STEPS
         check = gate.violation_rate(violation="terminated", fault=fault, severity=float(newtons))
         found = check.measure()
         # `aim: learned` gives the worse of its two forces, and this column is the steered one's.
