@@ -17,7 +17,7 @@ COMMANDS = {"fixed": [0.5, 0, 0], "ranges": [[-0.5, 0.8], [-0.3, 0.3], [-0.5, 0.
 CASES = (
     *("go1:fixed:72", "go1:fixed:78", "g1:fixed:25"),
     *("playground_bh:fixed:14", "playground_bh:fixed:16", "playground_bh:ranges:13"),
-    "playground_bh:ranges:13:full",
+    *("go1:fixed:72:full", "playground_bh:ranges:13:full"),
 )
 EPISODES, SECONDS, TRAIN_STEPS = 32, 5, 100_000
 AIMS = ({}, {"aim": "worst"}, {"aim": "learned"})
