@@ -125,8 +125,8 @@ def test_one_threat_hides_none_of_its_family(kept):
 
 
 def test_an_attack_that_had_a_stand_in_was_not_tested(kept):
-    (met,) = tried([replace(kept, details=kept.details | {"gradient_free": True})])
-    assert met.startswith("square ")
+    met = tried([replace(kept, details=kept.details | {"gradient_free": True})])
+    assert met == ["square at 2/255"]
 
 
 def test_a_tested_threat_has_its_highest_severity_in_each_unit(kept):
